@@ -1,7 +1,6 @@
 """The model of a discrete family, in the user's labels."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -18,19 +17,17 @@ from gmexp._base.errors import (
     DataError,
     ImpossibleEvidenceError,
     ModelError,
-    TooLargeError,
     UnsupportedError,
     listing,
     warn,
 )
 from gmexp._base.memory import check_table
 from gmexp._base.types import Codes, Floats, Label, Scope, Seed
-from gmexp.data.bins import Bins, labels_of, quantile_edges, unlearnt_bins
-from gmexp.data.discovery import BIN_IT, discover_states, undeclared_labels, warn_of_measurements
+from gmexp.data.bins import Bins, labels_of, unlearnt_bins
 from gmexp.data.frames import Data, Frame, name_index
 from gmexp.data.labels import Labels
 from gmexp.data.rows import Rows
-from gmexp.data.shards import Shards, frames_of, sample_frame
+from gmexp.data.shards import Shards, frames_of
 from gmexp.data.variables import Variables
 from gmexp.inference.engine import Engine, warn_unconverged
 from gmexp.inference.explanations.marginal import Query
@@ -39,8 +36,8 @@ from gmexp.inference.methods import IMPORTANCE, choose, make_engine
 from gmexp.inference.tables.ancestral import sample_forward
 from gmexp.inference.tables.engine import TableEngine
 from gmexp.inference.tables.posterior import DiscretePosterior, sample_size
-from gmexp.learning.settings import MOST_INFORMED, FitSettings
-from gmexp.learning.tables.covariance import inverse_information
+from gmexp.learning.settings import FitSettings
+from gmexp.learning.tables.covariance import check_has_covariance, inverse_information
 from gmexp.learning.tables.fit import DiscreteFit
 from gmexp.learning.tables.identifiable import count_parameters
 from gmexp.learning.tables.maximum_entropy import maximum_entropy, tables_with_means, tied_tables
@@ -48,11 +45,10 @@ from gmexp.learning.tables.shard import TableShard
 from gmexp.potentials.declared import needs_rows
 from gmexp.potentials.design import as_table
 from gmexp.potentials.table_form import TableForm
-from gmexp.priors.tables import states_in
 from gmexp.structure.cliques import CliqueTable
 from gmexp.structure.factors import Factor, auxiliaries_of, with_fixed
-from gmexp.structure.graphs import copy_graph
 
+from .fitting import fitted_to, with_weights
 from .joint import NOTHING_POSSIBLE, JointModel, log_partition_of, not_fitted
 from .plain import dag_graph, is_plain_dag, mrf_graph, set_table
 from .protocol import Description, ModelFamily, family_named
@@ -273,7 +269,7 @@ class DiscreteModel(JointModel):
         weights, report = maximum_entropy(
             form, tied, 1e-8 if tol is None else tol, max_iter, options
         )
-        return self._install(self, design.named(weights), {"fit_report_": report})
+        return self._adopt(with_weights(self, design.named(weights), {"fit_report_": report}))
 
     def with_theta(self, theta: ArrayLike) -> "DiscreteModel":
         """An MRF on the same cliques and plan, with these log-potentials."""
@@ -298,17 +294,14 @@ class DiscreteModel(JointModel):
 
     def weight_covariance(self) -> pd.DataFrame:
         """The inverse Fisher information of the features' weights, in the rows last fitted."""
-        form, design = self._form, self._form.design
-        if design.free.any():
-            raise UnsupportedError("weight_covariance is for features; free tables have none")
-        if design.n_weights > 50 * MOST_INFORMED:
-            raise TooLargeError(f"weight_covariance takes {50 * MOST_INFORMED} weights at most")
+        form = self._form
+        check_has_covariance(form.design)
         if self._by_pseudolikelihood:
             warn("this is the likelihood's covariance; a pseudolikelihood's is larger", UserWarning)
         covariance = inverse_information(
             form, self._exact.moments()[1], self._rows, self._information
         )
-        names = name_index(design.weight_names())
+        names = name_index(form.design.weight_names())
         return pd.DataFrame(covariance, names, names)
 
     def describe(self) -> Description:
@@ -325,26 +318,7 @@ class DiscreteModel(JointModel):
         )
 
     def _fit(self, frames: Shards, settings: FitSettings) -> Self:
-        if counts := unlearnt_bins(self._graph.nodes, self._labels):
-            graph = self.graph
-            for v, count in counts.items():
-                graph.nodes[v]["bins"] = quantile_edges(frames, v, count, self._labels.get(v))
-            return self._adopt(self._family.build(graph)._fit(frames, settings))
-        in_prior, shards = states_in(settings.prior), None
-        is_refit = self._has_states and self._declared is not None
-        if is_refit and type(frames) is Shards and not in_prior:  # Dask would raise too late
-            with suppress(DataError):  # most refits bring no new state, and need no search
-                shards = self._encoded(frames, settings)
-        is_known = self._has_states and self._declared is None
-        is_known = shards is not None or (is_known and (not self._real or self._is_fitted()))
-        model = self if is_known else self._with_states_of(frames, in_prior)
-        if given := self._family.prepare(model._graph, model.states, partial(sample_frame, frames)):
-            graph, declared = model.graph, model._declared
-            nx.set_node_attributes(graph, given)
-            model = self._family.build(graph)
-            model._declared = declared
-        weights, results = model._learn(frames, settings, shards)
-        return self._install(model, weights, results)
+        return self._adopt(fitted_to(self, frames, settings))
 
     def _learn(
         self, frames: Shards, settings: FitSettings, shards: Shards | None
@@ -459,39 +433,6 @@ class DiscreteModel(JointModel):
     def _check_size(self) -> None:
         """Raise TooLargeError if a fit, which holds several copies of the tables, cannot fit."""
         check_table([self._form.cliques.size], "a fit of these tables", 8)
-
-    def _with_states_of(self, frames: Shards, in_prior: Mapping[Label, Any]) -> "DiscreteModel":
-        declared = self._graph if self._declared is None else self._declared
-        unknown = undeclared_labels(declared, self._real, frames)
-        known = self._fresh_states()
-        found, measured = discover_states(frames, unknown, known, in_prior)
-        if all(set(states) == set(known.get(v, ())) for v, states in found.items()):
-            return self
-        graph = copy_graph(declared)
-        nx.set_node_attributes(graph, found, "states")
-        try:
-            model = self._family.build(graph)
-            model._check_size()
-        except TooLargeError as error:
-            if measured:
-                raise TooLargeError(f"{error}; if {measured[0]!r} is real, {BIN_IT}") from None
-            raise
-        warn_of_measurements(measured, found)
-        model._declared = declared
-        return model
-
-    def _install(
-        self, model: "DiscreteModel", weights: dict[Label, Any], results: dict[str, Any]
-    ) -> Self:
-        graph, before = model.graph, vars(model).get("_form")
-        graph.graph.pop("weights", None)  # they would win over what the family writes elsewhere
-        self._family.write(graph, weights)
-        if model._declared is not None:
-            results = {**results, "_declared": model._declared}
-        self._become(graph, **results)
-        if before is not None:
-            self._form.cliques.share_plans(before.cliques)
-        return self
 
 
 class _States(dict[Label, list[Label]]):

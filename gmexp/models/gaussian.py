@@ -289,7 +289,7 @@ class GaussianModel(JointModel):
         form, graph = self._form, self._graph
         if self._family.regressions and has_fixed(graph):
             fitted = self._family.regressions().build(self.graph)._fit(frames, settings)
-            return self._become(fitted._graph, **fitted.get_state())
+            return self._adopt(self._rebuilt(fitted._graph, fitted.get_state()))
         rows = frames.map(RealRows, form.names)
         if not form.held.any():
             return self._install(GaussianFit(form, settings).run(rows))
@@ -406,12 +406,10 @@ class GaussianModel(JointModel):
                 engine.prior  # noqa: B018
 
     def _install(self, estimate: Estimate) -> Self:
-        graph, pattern = self.graph, self._pattern
-        graph.graph.pop("weights", None)  # they would win over what is written elsewhere
-        self._family.write(graph, self._form.named(estimate.weights))
+        graph, pattern = self._graph_with(self._form.named(estimate.weights)), self._pattern
         if self._dag is None:
             graph.graph["fitted_mean"] = estimate.origin.tolist()
-        self._become(graph, **estimate.results)
+        self._adopt(self._rebuilt(graph, estimate.results))
         if self._dag is None:
             self._pattern.share_plans(pattern)
         return self

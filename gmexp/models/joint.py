@@ -299,15 +299,23 @@ class JointModel(Model):
     def _position(self, variable: Label) -> int:
         return position_of(variable, self._positions)
 
-    def _become(self, graph: nx.Graph, **results: Any) -> Self:
-        """The last step of a fit, and the first to change this model."""
+    def _graph_with(self, weights: dict[Label, Any]) -> nx.Graph:
+        """A copy of the graph, on which the family has written these weights."""
+        graph = self.graph
+        graph.graph.pop("weights", None)  # they would win over what the family writes elsewhere
+        self._family.write(graph, weights)
+        return graph
+
+    def _rebuilt(self, graph: nx.Graph, results: Mapping[str, Any]) -> Any:
+        """A new model of a fitted graph, with the fit's other results."""
         fitted = self._family.build(graph)
         fitted.set_state(results)
         if "fit_report_" in results:
             results["fit_report_"].warn_if_unconverged()  # which the user may have made an error
-        return self._adopt(fitted)
+        return fitted
 
     def _adopt(self, fitted: Any) -> Self:
+        """Become `fitted`: the last step of a fit, and the first to change this model."""
         self.__class__, self.__dict__ = type(fitted), fitted.__dict__
         return self
 

@@ -2,13 +2,23 @@
 
 import numpy as np
 
-from gmexp._base.errors import warn
+from gmexp._base.errors import TooLargeError, UnsupportedError, warn
 from gmexp._base.types import Floats
+from gmexp.learning.settings import MOST_INFORMED
+from gmexp.potentials.design import Design
 from gmexp.potentials.table_form import TableForm
 
 from .fit import second_moments
 from .learner import Learner
 from .losses import NegativeLogLikelihood
+
+
+def check_has_covariance(design: Design) -> None:
+    """Raise an error unless the weights are features', and few enough for a dense covariance."""
+    if design.free.any():
+        raise UnsupportedError("weight_covariance is for features; free tables have none")
+    if design.n_weights > 50 * MOST_INFORMED:
+        raise TooLargeError(f"weight_covariance takes {50 * MOST_INFORMED} weights at most")
 
 
 def inverse_information(
