@@ -171,7 +171,10 @@ def serial_blas() -> Iterator[None]:
 
 @contextmanager
 def limit_threads(n_jobs: int | None) -> Iterator[None]:
-    """Make `n_jobs` the default inside. If that is fewer than are allowed, BLAS gets one thread."""
+    """A context in which gmexp uses `n_jobs` threads by default: for an estimator's `n_jobs`.
+
+    None changes nothing. If that is fewer threads than there are cores, BLAS gets one.
+    """
     if n_jobs is None:
         yield
         return

@@ -13,9 +13,10 @@ from ._base import FREE, Likelihood
 
 
 class FixedNormals(Likelihood):
-    """A `FixedNormal` for each entry of `variance`, whose natural parameters are the means.
+    """The likelihood of a GP with several outputs: independent normal noise on each.
 
-    Regression sums out a NaN in y, so `validate` keeps it, and its statistic is 0.
+    `variance` is (p,), and the natural parameters are the p means. y is (n, p), and a NaN in it is
+    a missing output. It is for `fit_factor` and `Process`, which sum those out.
     """
 
     variance: Any

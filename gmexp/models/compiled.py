@@ -17,9 +17,9 @@ from .rowwise import RowModel
 def compile_model(family: ModelFamily, graph: nx.Graph) -> JointModel:
     """The general model works row by row. One set of tables, or one Gaussian, is a shortcut."""
     model: Any = (GaussianModel if family.real else DiscreteModel)(family, graph)
-    if INTERVENTIONS in graph.graph or model.needs_rows():
+    if INTERVENTIONS in graph.graph or model._needs_rows():
         model = RowModel(family, graph)
-    elif isinstance(model, DiscreteModel) and model.has_auxiliaries():
+    elif isinstance(model, DiscreteModel) and model._has_auxiliaries():
         model = AuxiliaryModel(family, graph)
-    model.check()
+    model._check()
     return model

@@ -37,7 +37,7 @@ class ConditionalModel(Model):
         self._outputs = [node for node in parents_first(graph) if graph.pred[node]]
         if not self._outputs:
             raise ModelError("the graph has no edge, so nothing in it depends on an input")
-        self._groups = {node: group_of(graph, node) for node in self._outputs}
+        self._groups = {node: _group_of(graph, node) for node in self._outputs}
         _share_parents(graph, self._groups)
         fitted = {}
         for node in self._outputs:
@@ -212,7 +212,7 @@ class ConditionalModel(Model):
         return tuple(own) if isinstance(answer, tuple) else own
 
 
-def group_of(graph: nx.Graph, node: Label) -> list[Label]:
+def _group_of(graph: nx.Graph, node: Label) -> list[Label]:
     """The nodes that share an estimator with `node`, itself included, in the graph's order."""
     if (name := graph.nodes[node].get("output_group")) is None:
         return [node]

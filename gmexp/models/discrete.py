@@ -87,7 +87,7 @@ class DiscreteModel(JointModel):
         factors = self._family.factors(self._graph, states if is_whole else _States(states))
         return with_fixed(factors, self._graph)
 
-    def needs_rows(self) -> bool:
+    def _needs_rows(self) -> bool:
         """Whether the family's factors differ from row to row, as far as can be told yet."""
         if self._has_states:
             factors = vars(self)["_pending"] = self.declared_factors()  # until `_form` takes them
@@ -99,11 +99,11 @@ class DiscreteModel(JointModel):
             self._obstacle = f" (and without them, {error})" * isinstance(error, ModelError)
             return False
 
-    def has_auxiliaries(self) -> bool:
-        """Whether the factors that `needs_rows` has just read have any."""
+    def _has_auxiliaries(self) -> bool:
+        """Whether the factors that `_needs_rows` has just read have any."""
         return bool(auxiliaries_of(vars(self).get("_pending", ())))
 
-    def check(self) -> None:
+    def _check(self) -> None:
         """Raise `ModelError` if the parameters are all there, and make no distribution."""
         if self._is_fitted():
             self._check_rows()

@@ -54,12 +54,12 @@ class GaussianModel(JointModel):
         """The family's factors."""
         return with_fixed(self._family.factors(self._graph, self.states), self._graph)
 
-    def needs_rows(self) -> bool:
+    def _needs_rows(self) -> bool:
         """Whether the family's factors differ from row to row."""
         factors = vars(self)["_pending"] = self.declared_factors()  # until `_form` takes them
         return needs_rows(factors, {}, wide=False)
 
-    def check(self) -> None:
+    def _check(self) -> None:
         """Raise `ModelError` if the factors, or the parameters that are there, make no model."""
         if self._dag is not None:
             self._dag.order  # noqa: B018  (refuses a cycle)

@@ -275,7 +275,7 @@ class RowModel(DiscreteModel):
         weights, results = RowFit(self._compiled, self._sized, frames, settings).run()
         return weights, {**results, "_by_pseudolikelihood": settings.pseudolikelihood}
 
-    def check(self) -> None:
+    def _check(self) -> None:
         if self._is_fitted():
             self._fitted  # noqa: B018  (refuses weights that do not suit)
 

@@ -12,7 +12,7 @@ from gmexp._base.errors import DataError, NotFittedError, UnsupportedError, list
 from gmexp._base.types import Floats, Label
 from gmexp.models.protocol import Model, describe
 
-from ._canvas import BLUE, INK, axes, literal
+from ._canvas import BLUE, INK, axes, legend, literal
 
 STEPS = {1: 300, 2: 80}  # along each input that is drawn
 
@@ -111,12 +111,12 @@ def _band(ax: Axes, process: Subject, grid: Floats, column: int, level: float) -
     estimator, _, output, X, y, shown = process
     line, seen, asked = grid[:, column], X[:, column], _as_fitted(estimator, grid)
     if describe(estimator).labels:
-        for k, (label, p) in enumerate(
-            zip(estimator.classes_, estimator.predict_proba(asked).T, strict=True)
-        ):
-            ax.plot(line, p, color=f"C{k}", label=f" {literal(label)}")
+        curves = []
+        for k, p in enumerate(estimator.predict_proba(asked).T):
+            curves += ax.plot(line, p, color=f"C{k}")
             ax.plot(seen[y == k], np.full(np.sum(y == k), -0.04 * (k + 1)), "|", color=f"C{k}")
         ax.set_ylabel(f"P({literal(output)})")
+        legend(ax, curves, [*map(literal, estimator.classes_)], fontsize="small", loc="best")
     else:
         size = 7 if len(X) < 500 else 3
         parts = estimator.predict(asked), *estimator.predict_interval(asked, level)
@@ -132,8 +132,8 @@ def _band(ax: Axes, process: Subject, grid: Floats, column: int, level: float) -
             ax.plot(line, mean, color=colour, lw=1.8, label=labels[1])
             ax.fill_between(line, low, high, color=colour, alpha=0.18, lw=0, label=labels[2])
         ax.set_ylabel(literal(output))
+        ax.legend(frameon=False, fontsize="small", loc="best")
     ax.set_xlim(line[0], line[-1])
-    ax.legend(frameon=False, fontsize="small", loc="best")
 
 
 def _map(ax: Axes, process: Subject, grid: Floats, columns: list[int], lines: list[Floats]) -> None:
@@ -150,10 +150,13 @@ def _map(ax: Axes, process: Subject, grid: Floats, columns: list[int], lines: li
         colours = np.array([to_rgb(f"C{k}") for k in range(len(estimator.classes_))])
         blend = (estimator.predict_proba(asked) @ colours).reshape(*shape, 3)
         ax.imshow((0.55 + 0.45 * blend).clip(0, 1), interpolation="bilinear", **style)
-        for k, label in enumerate(estimator.classes_):
-            ax.scatter(*X[y == k][:, columns].T, color=f"C{k}", label=f" {literal(label)}", **dots)
-        ax.legend(title=literal(output), fontsize="small", loc="upper left", frameon=False,
-                  bbox_to_anchor=(1, 1))  # fmt: skip
+        marks = [
+            ax.scatter(*X[y == k][:, columns].T, color=colour, **dots)
+            for k, colour in enumerate(colours)
+        ]
+        beside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+        labels = [*map(literal, estimator.classes_)]
+        legend(ax, marks, labels, title=literal(output), fontsize="small", **beside)
     else:
         k = min(shown)
         mean = np.asarray(estimator.predict(asked)).reshape(*shape, -1)[..., k]

@@ -6,6 +6,7 @@ from gmexp._base.checks import check_count, generator
 from gmexp._base.errors import warn
 from gmexp._base.memory import check_memory
 from gmexp._base.registry import register
+from gmexp._base.threads import limit_threads
 from gmexp.data.alignment import aligned
 from gmexp.data.cells import read_cells
 from gmexp.data.labels import Labels
@@ -55,6 +56,7 @@ __all__ = [
     "expectation_maximization",
     "generator",
     "get_include",
+    "limit_threads",
     "minimize",
     "read_cells",
     "register",

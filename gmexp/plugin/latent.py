@@ -1,7 +1,5 @@
 """Latent functions under a kernel, for the families that have them."""
 
-from gmexp._base.threads import limit_threads
-from gmexp.data.points import is_small_and_finite
 from gmexp.learning.latent import pickles as _pickles  # noqa: F401
 from gmexp.learning.latent.evidence import add_rows, condition, fit_process
 from gmexp.learning.latent.predictive import Predictive
@@ -10,7 +8,7 @@ from gmexp.learning.latent.queries import input_gradients, joint_covariance
 from gmexp.learning.latent.tuning import Tuning
 from gmexp.learning.rows.one_node import fit_factor
 from gmexp.likelihoods import FixedNormals
-from gmexp.models.conditional import ConditionalModel, group_of
+from gmexp.models.conditional import ConditionalModel
 from gmexp.potentials.label_kernel import label_gram
 
 __all__ = [
@@ -25,10 +23,7 @@ __all__ = [
     "condition",
     "fit_factor",
     "fit_process",
-    "group_of",
     "input_gradients",
-    "is_small_and_finite",
     "joint_covariance",
     "label_gram",
-    "limit_threads",
 ]

@@ -64,16 +64,28 @@ NARROWED = {
 HIDDEN = {
     "CRF": ("extra_repr",),
     "Estimator": ("saved_content",),
-    "DiscreteModel": ("get_state", "set_state"),
-    "GaussianModel": ("get_state", "set_state"),
+    "DiscreteModel": ("declared_factors", "get_state", "set_state"),
+    "GaussianModel": ("declared_factors", "get_state", "set_state"),
     "ChainModel": ("set_state",),
-    "Columns": ("incomplete",),
+    "Columns": ("incomplete", "read"),
+    "Likelihood": ("check_log_prob",),
+    "Normal": ("moments",),
+    "MultivariateNormal": ("moments",),
+    "Sum": ("reads",),
+    "Product": ("reads",),
     "Tuning": ("check_names",),
     "Polynomial": ("hyperparameters",),
 }
 INTERNAL = {"ask", "describe", "plain_graph", "save_model", "saved_content"}  # the model protocol
 # What users are handed, and never construct.
-HANDED = {"Posterior", "Result", "HiddenMarkov"}
+HANDED = {"Posterior", "Result", "HiddenMarkov", "Description"}
+# Arguments that only the core passes.
+UNLISTED = {
+    "minimize": ("measure", "rounding"),
+    "read_cells": ("strict",),
+    "Chains": ("copy",),
+    "Chains.expectations": ("by_chain",),
+}
 
 
 def page(with_torch):
@@ -151,9 +163,10 @@ def shape(kind, key):
 
 def signature(function):
     found = inspect.signature(function).parameters.values()
-    shown = [p for p in found if p.name != "self" and not p.name.startswith("_")]
+    hidden = "self", *UNLISTED.get(function.__qualname__, ())
+    shown = [p for p in found if p.name not in hidden and not p.name.startswith("_")]
     text = str(inspect.Signature([p.replace(annotation=p.empty) for p in shown]))
-    return re.sub("<function .*?>", "...", text)
+    return re.sub(r"<class '(?:\w+\.)*(\w+)'>", r"\1", re.sub("<function .*?>", "...", text))
 
 
 def summary(value):

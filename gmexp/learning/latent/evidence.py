@@ -41,10 +41,14 @@ def condition(process: Process, data: TrainingRows, alpha: Floats | None = None)
 def add_rows(
     posterior: Conditioned, rows: TrainingRows, noise: Floats | None = None
 ) -> Conditioned:
-    """Return the posterior given these checked rows too, under the same hyperparameters.
+    """Return a new posterior that has seen more rows, under the same hyperparameters.
 
-    `noise` has their known variances, as in `Process.row_noise`. Exact regression extends its
-    factor, in time quadratic in all the rows. Laplace's method starts from the last mode.
+    Exact regression extends its Cholesky factor, in time quadratic in all the rows. Laplace's
+    method starts from the last mode.
+
+    posterior: from `condition`, `fit_process` or `fit_factor`. It is not changed.
+    rows: finite floats, whose `y` has been through the likelihood's `validate`.
+    noise: the (n,) known noise variances of those rows, as in `Process.row_noise`.
     """
     process, (old, new) = posterior.process, (len(posterior.data.X), len(rows.X))
     data = TrainingRows(*map(np.concatenate, zip(posterior.data, rows, strict=True)))

@@ -1,7 +1,4 @@
-"""Joint covariances of a posterior, and its gradients in the input, for every kind of posterior.
-
-Each is of one natural parameter, or of any mix of them: row i's is `directions[i] @ theta(X[i])`.
-"""
+"""Joint covariances of a posterior, and its gradients in the input, for every kind of posterior."""
 
 import numpy as np
 
@@ -14,7 +11,13 @@ from .process import Conditioned
 
 
 def joint_covariance(posterior: Conditioned, X: Floats, directions: Floats) -> Floats:
-    """Return the (n, n) posterior covariances between the rows, from (n, p) `directions`."""
+    """Return the (n, n) posterior covariance of a natural parameter between the rows of `X`.
+
+    posterior: from `condition`, `fit_process` or `fit_factor`.
+    X: (n, d) floats.
+    directions: (n, p). Row i's quantity is `directions[i] @ theta(X[i])`, so rows that are all
+        one unit vector select that natural parameter.
+    """
     process, n = posterior.process, len(X)
     shares = directions @ process.loadings
     floats = n * (3 * n + 4 * shares.shape[1] * len(posterior.points))
@@ -28,7 +31,10 @@ def joint_covariance(posterior: Conditioned, X: Floats, directions: Floats) -> F
 
 
 def input_gradients(posterior: Conditioned, X: Floats, directions: Floats) -> tuple[Floats, Floats]:
-    """Return the (n, d) gradients of the mode and of the variance, with `directions` held still."""
+    """Return the (n, d) gradients in `X` of a natural parameter's posterior mode and variance.
+
+    The arguments are those of `joint_covariance`. `directions` counts as constant in `X`.
+    """
     process, points = posterior.process, posterior.points
     in_mode, in_variance = np.zeros((2, *X.shape))
     for rows in spans(len(X), 128):

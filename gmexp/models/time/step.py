@@ -27,7 +27,7 @@ class StepFamily(Delegate):
         complete(graph)
         self.family.check(graph)
         model = StepModel(self, graph)
-        model.check()
+        model._check()
         return model
 
 

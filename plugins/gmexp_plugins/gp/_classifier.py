@@ -19,6 +19,7 @@ from gmexp.plugin.latent import check_size, label_gram
 from ._gp import GP, Declared, factor
 from ._inputs import Floats, read_labels, read_weights
 from ._matching import by_row
+from ._options import stores_added_options
 from ._starts import starting_kernels
 
 VARIANCE = 10.0  # of the default kernel, which leaves room for confident odds
@@ -33,6 +34,7 @@ class GPClassifier(ClassifierMixin, GP):
     labels. `predictive="laplace"` averages over the Laplace posterior, which is less confident.
     """
 
+    @stores_added_options
     def __init__(
         self,
         kernel: Kernel | None = None,
@@ -51,8 +53,6 @@ class GPClassifier(ClassifierMixin, GP):
     ) -> None:
         self.kernel, self.label_kernel, self.predictive = kernel, label_kernel, predictive
         self.optimize, self.n_inducing, self.random_state = optimize, n_inducing, random_state
-        self.bounds, self.priors, self.n_restarts_optimizer = bounds, priors, n_restarts_optimizer
-        self.tol, self.max_iter, self.n_jobs = tol, max_iter, n_jobs
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
         """Add rows, and keep the hyperparameters. The first call is `fit`, with every class."""

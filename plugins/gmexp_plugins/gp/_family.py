@@ -17,7 +17,7 @@ from gmexp.likelihoods import (
     Poisson,
 )
 from gmexp.plugin import Family, warn
-from gmexp.plugin.latent import ConditionalModel, group_of
+from gmexp.plugin.latent import ConditionalModel
 
 from ._classifier import GPClassifier
 from ._gp import GP
@@ -88,7 +88,8 @@ def _warn_of_ignored(graph: nx.Graph, node: Hashable) -> None:
 
 def _estimator(graph: nx.Graph, node: Hashable) -> GP:
     """A node's own estimator; or for a group, one with the options that any of its nodes has."""
-    group = group_of(graph, node)
+    shared, groups = graph.nodes[node].get("output_group"), graph.nodes(data="output_group")
+    group = [node] if shared is None else [v for v, g in groups if g == shared and graph.pred[v]]
     each = [_own_estimator(graph, v) for v in group]
     if len(group) == 1:
         return each[0]

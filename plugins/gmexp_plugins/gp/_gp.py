@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import fields, replace
 from numbers import Real
 from typing import Any, NamedTuple, Self
@@ -15,7 +16,16 @@ from sklearn.utils import gen_batches
 from gmexp import DataError, ModelError, UnsupportedError
 from gmexp.kernels import Kernel
 from gmexp.likelihoods import Categorical, FixedNormal, Likelihood, MultivariateNormal
-from gmexp.plugin import Block, Expansion, Factor, Fixed, check_count, generator, warn
+from gmexp.plugin import (
+    Block,
+    Expansion,
+    Factor,
+    Fixed,
+    check_count,
+    generator,
+    limit_threads,
+    warn,
+)
 from gmexp.plugin.estimator import Description, Estimator
 from gmexp.plugin.latent import (
     Predictive,
@@ -28,7 +38,6 @@ from gmexp.plugin.latent import (
     fit_factor,
     input_gradients,
     joint_covariance,
-    limit_threads,
 )
 
 from ._inputs import (
@@ -41,6 +50,7 @@ from ._inputs import (
     spread,
 )
 from ._matching import by_column, by_row, in_training_units
+from ._options import AddedOptions, stores_added_options
 from ._starts import starting_kernels
 
 
@@ -53,7 +63,7 @@ class Declared(NamedTuple):
     restraint: float = 0.0  # the precision of a prior on how far the logs of all those move
 
 
-class GP(Estimator):
+class GP(AddedOptions, Estimator):
     """The natural parameters of `likelihood` (an object, or its name) as functions of `X`.
 
     `kernel=None` is an ARD RBF scaled to the data. `optimize` tunes the kernel by the evidence.
@@ -72,13 +82,8 @@ class GP(Estimator):
     time_units_: dict[str, list[str | None]]  # of each column of "X", "y" and "exposure"
     column_labels_: dict[str, list[Any]]  # of "X" and "y", where they were frames
     _PREDICTIVES: tuple[str, ...] = ("mode", "laplace")
-    # For a subclass whose constructor does not take them.
-    bounds: Any = None
-    priors: Any = None
-    tol: float | None = None
-    n_jobs: int | None = None
-    n_restarts_optimizer, max_iter = 0, 500
 
+    @stores_added_options
     def __init__(
         self,
         kernel: Kernel | None = None,
@@ -97,8 +102,6 @@ class GP(Estimator):
     ) -> None:
         self.kernel, self.likelihood, self.optimize = kernel, likelihood, optimize
         self.n_inducing, self.predictive, self.random_state = n_inducing, predictive, random_state
-        self.bounds, self.priors, self.n_restarts_optimizer = bounds, priors, n_restarts_optimizer
-        self.tol, self.max_iter, self.n_jobs = tol, max_iter, n_jobs
 
     def fit(self, X: Any, y: Any) -> Self:
         """Find the hyperparameters, if they are to be tuned, and the posterior."""
@@ -112,7 +115,11 @@ class GP(Estimator):
     def n_iter_(self) -> int:
         """The steps of the fit's last search; 1 for a closed form."""
         self.check_fitted()
-        return max(self.fit_report_.n_iter, 1)
+        return vars(self).get("n_iter_", max(self.fit_report_.n_iter, 1))
+
+    @n_iter_.setter
+    def n_iter_(self, count: int) -> None:
+        vars(self)["n_iter_"] = count  # an older subclass may keep a count of its own
 
     @property
     def kernel_(self) -> Kernel:
@@ -146,7 +153,7 @@ class GP(Estimator):
         With `return_cov`, the second is each one's covariance between rows: (n, n), or (n, n, p).
         """
         X = self._read(X)
-        with limit_threads(self.n_jobs):
+        with self._threads():
             turn, shift = self._latent_units(X)
             if return_cov:
                 mode = self._posterior.mode(X)
@@ -163,7 +170,7 @@ class GP(Estimator):
         For `GPRegressor` they are those of the mean and variance of y too.
         """
         X = self._read(X)
-        with limit_threads(self.n_jobs):
+        with self._threads():
             in_mode, in_variance = self._latent_gradients(X)
         return _squeeze(in_mode), _squeeze(in_variance)
 
@@ -175,7 +182,7 @@ class GP(Estimator):
         X = self._read(X)
         n = check_count(n, "n", 1)
         rng = generator(self.random_state if seed is None else seed)
-        with limit_threads(self.n_jobs):
+        with self._threads():
             draws = self._posterior.sample(X, n, rng)
         draws = self._predictive(draws, np.empty(0)).pull_inside(draws)
         turn, shift = self._latent_units(X)
@@ -268,7 +275,11 @@ class GP(Estimator):
         return np.stack([input_gradients(self._posterior, X, row) for row in rows], axis=-1)
 
     def _tuning(self) -> Tuning:
-        return Tuning(self.bounds, self.priors, self.n_restarts_optimizer, self.tol, self.max_iter)
+        names = "bounds", "priors", "n_restarts_optimizer", "tol", "max_iter"
+        return Tuning(*map(self._option, names))
+
+    def _threads(self) -> AbstractContextManager[None]:
+        return limit_threads(self._option("n_jobs"))
 
     def _predictive(self, mode: Floats, covariance: Floats) -> Predictive:
         likelihood = self._process.likelihood
@@ -287,7 +298,7 @@ class GP(Estimator):
         offset = fitted._offset(exposure, X, y, fitting=True)
         fitted._alpha = read_variances(alpha, X, y, len(points))
         fitted._inducing = fitted._read_inducing()
-        with limit_threads(self.n_jobs):
+        with self._threads():
             fitted._train(points, fitted._match_y(y, fitting=True), _column(offset, points))
         fitted.fit_report_.warn_if_unconverged()
         self.__dict__ = fitted.__dict__
@@ -299,7 +310,7 @@ class GP(Estimator):
         points, y = self._read(X), by_row(y, "y", X)
         offset = _column(self._offset(exposure, X, y), points)
         noise = self._row_noise(read_variances(alpha, X, y, len(points)))
-        with limit_threads(self.n_jobs):
+        with self._threads():
             y = (self._targets(self._match_y(y), len(points)) - self._origin(points)) / self._unit
             self._posterior = add_rows(self._posterior, TrainingRows(points, y, offset), noise)
         self._posterior.report.warn_if_unconverged()
@@ -364,7 +375,7 @@ class GP(Estimator):
         X, offset = self._read(X), self._offset(exposure, X)
         likelihood = self._posterior.process.likelihood
         if type(likelihood) is FixedNormal and (not return_std or self._choice() == "laplace"):
-            with limit_threads(self.n_jobs):
+            with self._threads():
                 if not return_std:  # variances cost far more than means
                     return self._in_y(X, self._posterior.mode(X))
                 mode, doubt = self._posterior.moments(X)
@@ -393,7 +404,7 @@ class GP(Estimator):
     def _ask(self, X: Floats, query: Callable[[Any, slice], Any], offset: Any = 0.0) -> Any:
         """A query of the predictive distribution, a block of rows at a time."""
         choice = self._choice()
-        with limit_threads(self.n_jobs):
+        with self._threads():
             posterior = self._posterior.variational if choice == "variational" else self._posterior
             mode = posterior.mode(X) + _column(offset, X)
             size, answers = mode.shape[1], []

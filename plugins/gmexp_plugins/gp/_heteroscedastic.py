@@ -15,6 +15,7 @@ from gmexp.plugin.latent import Predictive, Process, Tuning, check_size
 
 from ._gp import Declared, Regressor, factor
 from ._inputs import Floats, read_numbers
+from ._options import stores_added_options
 from ._regressors import GPRegressor
 from ._starts import starting_kernels
 
@@ -33,6 +34,7 @@ class HeteroscedasticGPRegressor(Regressor):
     In `bounds` and `priors`, names that start with "noise_kernel__" are of that kernel.
     """
 
+    @stores_added_options
     def __init__(
         self,
         kernel: Kernel | None = None,
@@ -53,8 +55,6 @@ class HeteroscedasticGPRegressor(Regressor):
         self.kernel, self.noise_kernel, self.max_variance = kernel, noise_kernel, max_variance
         self.optimize, self.n_inducing = optimize, n_inducing
         self.predictive, self.random_state = predictive, random_state
-        self.bounds, self.priors, self.n_restarts_optimizer = bounds, priors, n_restarts_optimizer
-        self.tol, self.max_iter, self.n_jobs = tol, max_iter, n_jobs
 
     @property
     def noise_kernel_(self) -> Kernel:
@@ -97,8 +97,8 @@ class HeteroscedasticGPRegressor(Regressor):
             Process(likelihood, noise_kernels[:1], [p], likelihood.start, np.eye(p)).check_room(
                 len(X)
             )
-        shared = "optimize", "random_state", "n_restarts_optimizer", "tol", "max_iter"
-        options = {name: getattr(self, name) for name in shared}
+        options = {name: self._option(name) for name in ("n_restarts_optimizer", "tol", "max_iter")}
+        options |= {"optimize": self.optimize, "random_state": self.random_state}
         options |= {"n_inducing": self._inducing, **self._limits(of_noise=False)}
         self._means = [GPRegressor(self.kernel, **options).fit(X, column) for column in columns]
 

@@ -11,7 +11,6 @@ from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
 from gmexp import DataError
 from gmexp.plugin import read_cells
-from gmexp.plugin.latent import is_small_and_finite
 
 from ._matching import by_column, by_row, in_training_units
 
@@ -20,15 +19,14 @@ Floats = NDArray[np.float64]
 
 def read_inputs(estimator: Any, X: Any, fitting: bool = False) -> Floats:
     """Return `X` as finite (rows, columns) floats. A fit copies it, and records the columns."""
-    if is_small_and_finite(X):  # scikit-learn's checks would outlast a prediction
-        if fitting:
-            vars(estimator).pop("feature_names_in_", None)
-            estimator.n_features_in_ = X.shape[1]
-            return X.copy()
-        if X.shape[1] == vars(estimator).get("n_features_in_") and "feature_names_in_" not in vars(
-            estimator
-        ):
-            return X
+    known = vars(estimator)
+    is_plain = type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype == np.float64
+    if is_plain and fitting:
+        known.pop("feature_names_in_", None)
+        estimator.n_features_in_ = X.shape[1]
+    if is_plain and X.shape[1] == known.get("n_features_in_") and "feature_names_in_" not in known:
+        # scikit-learn's checks would take longer than a small prediction.
+        return _finite(np.array(X, order="C", copy=fitting or None), "X", range(X.shape[1]))
     X = by_column(estimator, X, "X", fitting)
     numbers = read_floats(in_training_units(estimator, X, "X", fitting), "X")
     with _as_data_error("X"):

@@ -12,7 +12,7 @@ from sklearn.metrics import r2_score
 from gmexp import DataError, ModelError, UnsupportedError
 from gmexp.plugin import Labels, check_count, check_memory, warn
 from gmexp.plugin.estimator import Description
-from gmexp.plugin.latent import FixedNormals, label_gram, limit_threads
+from gmexp.plugin.latent import FixedNormals, label_gram
 
 from ._gp import Declared, Regressor, factor
 from ._inputs import Floats, check_length, read_floats, read_weights, spread
@@ -84,7 +84,7 @@ class SeveralOutputs(Regressor):
             raise UnsupportedError("y has one column; use predict with return_std or return_cov")
         posterior, unit = self._posterior, self.y_scale_
         noises = np.diag(posterior.noise * bool(noise))
-        with limit_threads(self.n_jobs):
+        with self._threads():
             if not joint:
                 return (posterior.covariances(X) + noises) * np.outer(unit, unit)
             found = posterior.joint_covariance(X)
@@ -171,7 +171,7 @@ class SeveralOutputs(Regressor):
                 warn(f"y has one value in column {name!r}, so it is taken as constant", UserWarning)
             kept = ~np.isnan(y).all(axis=1)
             X, y, offset = X[kept], y[kept], offset[kept]
-        elif self.output_covariance is not None or self.output_rank is not None:
+        elif any(self._option(name) is not None for name in ("output_covariance", "output_rank")):
             raise ModelError("output_covariance and output_rank are for a y of several columns")
         super()._train(X, y, offset)
 
@@ -247,7 +247,7 @@ class SeveralOutputs(Regressor):
     def _predict_outputs(self, X: Any, return_std: bool, return_cov: bool) -> Any:
         if not (return_std or return_cov):
             points = self._read(X)
-            with limit_threads(self.n_jobs):
+            with self._threads():
                 return self._named([self._in_y(points, self._posterior.mode(points))], X)[0]
         mean, doubt = super().predict_latent(X, return_cov)
         noise = self._posterior.noise * self.y_scale_**2

@@ -18,6 +18,7 @@ from gmexp.plugin.latent import Tuning
 from ._gp import Declared, Regressor, factor
 from ._inputs import Floats, read_numbers, spread
 from ._matching import by_row
+from ._options import stores_added_options
 from ._outputs import NOISE_SHARES, SeveralOutputs, has_columns
 from ._starts import starting_kernels
 
@@ -38,6 +39,7 @@ class GPRegressor(SeveralOutputs):
 
     alpha: Any = None
 
+    @stores_added_options
     def __init__(
         self,
         kernel: Kernel | None = None,
@@ -57,23 +59,21 @@ class GPRegressor(SeveralOutputs):
         max_iter: int = 500,
         n_jobs: int | None = None,
     ) -> None:
-        self.kernel, self.noise, self.alpha, self.optimize = kernel, noise, alpha, optimize
+        self.kernel, self.noise, self.optimize = kernel, noise, optimize
         self.normalize_y, self.n_inducing, self.random_state = normalize_y, n_inducing, random_state
-        self.bounds, self.priors, self.n_restarts_optimizer = bounds, priors, n_restarts_optimizer
-        self.tol, self.max_iter, self.n_jobs = tol, max_iter, n_jobs
-        self.output_covariance, self.output_rank = output_covariance, output_rank
 
     def fit(self, X: Any, y: Any, alpha: Any = None) -> Self:
         """`alpha`, the known noise variance of each row, replaces the constructor's."""
-        return self._fit(X, y, alpha=self.alpha if alpha is None else alpha)
+        return self._fit(X, y, alpha=self._option("alpha") if alpha is None else alpha)
 
     def partial_fit(self, X: Any, y: Any, alpha: Any = None) -> Self:
         """Add rows in quadratic time, and keep the hyperparameters. The first call is `fit`."""
+        usual = self._option("alpha")
         if alpha is None and self.__sklearn_is_fitted__():
             known = self._process.row_noise
-            if known is not None and (self.alpha is None or np.ndim(self.alpha)):
+            if known is not None and (usual is None or np.ndim(usual)):
                 raise DataError("the earlier rows have an alpha each; give one for these, or 0")
-        return self._add(X, y, alpha=self.alpha if alpha is None else alpha)
+        return self._add(X, y, alpha=usual if alpha is None else alpha)
 
     def predict(self, X: Any, return_std: bool = False, return_cov: bool = False) -> Any:
         """The (n,) mean of y; and its (n,) deviation or (n, n) covariance, with `noise_` in it.
@@ -162,6 +162,7 @@ class PoissonGPRegressor(Regressor):
 
     _PREDICTIVES = ("mode", "laplace", "variational")
 
+    @stores_added_options
     def __init__(
         self,
         kernel: Kernel | None = None,
@@ -180,8 +181,6 @@ class PoissonGPRegressor(Regressor):
     ) -> None:
         self.kernel, self.fit_intercept, self.optimize = kernel, fit_intercept, optimize
         self.n_inducing, self.predictive, self.random_state = n_inducing, predictive, random_state
-        self.bounds, self.priors, self.n_restarts_optimizer = bounds, priors, n_restarts_optimizer
-        self.tol, self.max_iter, self.n_jobs = tol, max_iter, n_jobs
 
     def fit(self, X: Any, y: Any, exposure: Any = None) -> Self:
         """`exposure` is the time or area over which each row was counted."""

@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 from sklearn import gaussian_process as peer
+from sklearn.base import clone
 from sklearn.datasets import load_breast_cancer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
@@ -249,6 +250,43 @@ def test_a_grid_search_reaches_into_a_pipelines_kernel():
     steps = make_pipeline(StandardScaler(), GPRegressor(RBF() + Linear(), optimize=False))
     search = GridSearchCV(steps, {"gpregressor__kernel__k1__lengthscale": [0.01, 0.7, 100]})
     assert list(search.fit(X, Y).best_params_.values()) == [0.7]
+
+
+class OwnNamesFirst(GPRegressor):
+    def __init__(self, alpha=0.5, bounds=((0, 1),), n_jobs="all"):
+        self.alpha, self.bounds, self.n_jobs = alpha, bounds, n_jobs
+        super().__init__()
+
+
+class OwnNamesLast(GPRegressor):
+    def __init__(self, alpha=0.5, bounds=((0, 1),), max_iter=1):
+        super().__init__()
+        self.alpha, self.bounds, self.max_iter = alpha, bounds, max_iter
+
+    def fit(self, X, y):
+        self.n_iter_ = self.max_iter
+        return super().fit(X, y)
+
+
+class OwnNamesInTheClass(GPRegressor):
+    alpha, bounds, tol = 0.5, ((0, 1),), "loose"
+
+
+@pytest.mark.parametrize("kind", [OwnNamesFirst, OwnNamesLast, OwnNamesInTheClass])
+def test_an_older_subclass_keeps_attributes_that_are_named_as_newer_options(kind):
+    expected = GPRegressor().fit(X, Y).predict(X)
+    for model in (kind(), clone(kind())):
+        assert_allclose(model.fit(X, Y).predict(X), expected)
+        assert (model.alpha, model.bounds) == (0.5, ((0, 1),))
+
+
+def test_a_subclass_has_the_options_that_it_passes_on():
+    class Passing(GPRegressor):
+        def __init__(self, alpha=None):
+            super().__init__(RBF(), alpha=alpha, optimize=False, normalize_y=False)
+
+    expected = RBF()(X) @ np.linalg.solve(RBF()(X) + 0.5 * np.eye(len(X)), Y)
+    assert_allclose(Passing().set_params(alpha=0.5).fit(X, Y).predict(X), expected, atol=1e-8)
 
 
 class RoundingPoisson(PoissonGPRegressor):
