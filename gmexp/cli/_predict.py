@@ -103,7 +103,7 @@ def _answer(model: Any, arguments: argparse.Namespace) -> tuple[pd.DataFrame, An
         for row in rows.index[pd.DataFrame(dict(enumerate(answers.values()))).isna().any(axis=1)][
             :1
         ]:
-            warn(f"{arguments.data}, row {row} is impossible, so it keeps its gaps", UserWarning)
+            warn(f"{arguments.data}, row {row} is impossible, so it was not imputed", UserWarning)
     for variable in queries if joint else ():
         if variable in model.states:
             probabilities = model.predict_proba(rows, variable, **options).to_numpy()

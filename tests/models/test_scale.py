@@ -66,6 +66,14 @@ def test_a_hopeless_grid_is_refused(side):
         gmexp.arrays.infer(np.zeros((side * side, 2)), COUPLING, grid_edges(side))
 
 
+def test_a_fit_that_is_too_large_names_a_method_that_fits():
+    model = gmexp.compile(nx.complete_graph(14), "discrete_mrf", cliques="pairwise")
+    data = dict(enumerate(np.random.default_rng(0).integers(2, size=(14, 200))))
+    with pytest.raises(TooLargeError, match='"pseudolikelihood" to fit an MRF'):
+        model.fit(data, memory_limit=1000)
+    assert model.fit(data, method="pseudolikelihood").fit_report_.converged
+
+
 def test_the_memory_limit_is_the_callers():
     model = ising(nx.complete_graph(14), coupling=0.1, field=0.0)
     with pytest.raises(TooLargeError, match=r"256 KiB \(a clique of 14 variables\).*=10 KiB"):

@@ -20,7 +20,7 @@ MAX_CACHED = 2**26  # entries up to which a workspace is kept for the next query
 BUCKET_COST = 150  # the set-up of one bucket, in table entries
 REPLAN_COST = 1_500  # a new tree, in table entries for each member of a scope
 SMALL = 2**16  # table entries of a whole pass that is quicker than any pruning
-ADVICE = 'try method="bp" or "mini_bucket"'
+ADVICE = 'try method="bp", or "mini_bucket" for a query, or "pseudolikelihood" to fit an MRF'
 
 
 class Schedule(NamedTuple):

@@ -53,7 +53,7 @@ def maximum_entropy(
     if not form.conditional:
         start[design.free & ~design.held & (design.adjoint(mu) == 0)] = -np.inf
     if loss(design.forward(start))[0] in (np.inf, -np.inf):
-        raise DataError(_UNMET.format("they give mass to states that are impossible"))
+        raise DataError(_UNMET.format("they give probability to states that are impossible"))
     return Learner(design, checked, 1).fit(start, second_moments(form, mu), "lbfgs", tol, max_iter)
 
 

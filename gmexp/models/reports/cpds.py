@@ -119,7 +119,7 @@ def _linear_scores(form: Form, local: Local, fitted: Fitted) -> tuple[list[Label
         if not set(term.scope) <= set(axes) or not isinstance(block, LinearBlock | None):
             raise UnsupportedError(
                 f"{name!r} depends on its inputs through a kernel or features, so it has no "
-                "table of slopes; use predict or predict_proba, or summary for its weights"
+                "table of coefficients; use predict or predict_proba, or summary for its weights"
             )
         if block is None:
             start, stop = form.table_starts[term.number : term.number + 2]

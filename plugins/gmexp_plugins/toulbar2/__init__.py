@@ -90,7 +90,7 @@ class _Search(Solution):
             if self.possible:
                 return
             raise UnsupportedError(
-                f"method='toulbar2' found no assignment that has mass in {engine.time_limit} s, "
+                f"method='toulbar2' found no possible assignment in {engine.time_limit} s, "
                 "and there may be none; raise time_limit"
             ) from None
         if states is not None and (cost := float(costs.of(states).sum())) < self.cost:
@@ -108,5 +108,5 @@ class _Search(Solution):
 
     def mode(self) -> np.ndarray:
         if self.states is None:
-            raise ImpossibleEvidenceError("no assignment that agrees with the evidence has mass")
+            raise ImpossibleEvidenceError("the evidence has probability zero")
         return self.states.copy()
