@@ -22,7 +22,7 @@ import networkx as nx
 import numpy as np
 
 import gmexp
-from network_files import MARKOV, SAMPLES
+from network_files import MARKOV, NOISY_MAX, SAMPLES
 from places import ROOT
 
 SLOWEST = 5  # CPU seconds for one file
@@ -93,6 +93,7 @@ def texts(*contents):
 # By suffix: how to read one, what it may raise, and the files to start from.
 PARSERS = {suffix: (a_model, gmexp.ModelError, texts(text)) for suffix, text in SAMPLES.items()}
 PARSERS[".bif"][2].extend(texts((ROOT / "examples" / "asia.bif").read_text()))
+PARSERS[".xdsl"][2].extend(texts(NOISY_MAX))
 PARSERS[".uai"][2].extend(texts(MARKOV))
 PARSERS[".evid"] = gmexp.formats.read_evidence, gmexp.GmexpError, texts("2 0 1 3 0", "1\n1 4 1\n")
 PARSERS[".toml"] = a_model, gmexp.ModelError, texts(*SPECIFICATIONS)

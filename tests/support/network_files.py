@@ -39,3 +39,9 @@ potential (b | a) {
 
 
 MARKOV = SAMPLES[".uai"].replace("BAYES", "MARKOV")
+NOISY_MAX = """<smile version="1.0" id="n"><nodes>
+<cpt id="a"><state id="p"/><state id="q"/><state id="r"/>
+<probabilities>.2 .3 .5</probabilities></cpt>
+<noisymax id="y"><state id="on"/><state id="off"/><parents>a</parents>
+<strengths>2 0 1</strengths>
+<parameters>0.9 0.1 0.4 0.6 0 1 0.1 0.9</parameters></noisymax></nodes></smile>"""

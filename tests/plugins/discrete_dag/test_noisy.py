@@ -14,6 +14,7 @@ import gmexp
 from gmexp.cli import main
 from gmexp.priors import Dirichlet, Normal
 from gmexp.testing import check_family
+from network_files import NOISY_MAX
 
 PARENTS = {"a": [], "b": ["a"], "c": [], "x": ["c", "a", "b"], "y": ["x", "a"], "z": ["y", "c"]}
 
@@ -216,16 +217,8 @@ def test_files(suffix, seed, tmp_path):
     assert loaded.graph.nodes["x"].get("noisy") == kind
 
 
-XDSL = """<smile version="1.0" id="n"><nodes>
-<cpt id="a"><state id="p"/><state id="q"/><state id="r"/>
-<probabilities>.2 .3 .5</probabilities></cpt>
-<noisymax id="y"><state id="on"/><state id="off"/><parents>a</parents>
-<strengths>2 0 1</strengths>
-<parameters>0.9 0.1 0.4 0.6 0 1 0.1 0.9</parameters></noisymax></nodes></smile>"""
-
-
 def test_xdsl_rows_follow_the_strengths(tmp_path):
-    (path := tmp_path / "a.xdsl").write_text(XDSL)
+    (path := tmp_path / "a.xdsl").write_text(NOISY_MAX)
     off = gmexp.load(path).predict_proba({"a": [*"pqr"]}, "y")["off"]
     assert_allclose(off, 0.9 * np.array([0.6, 1, 0.1]))
 
@@ -241,7 +234,7 @@ def test_xdsl_rows_follow_the_strengths(tmp_path):
     ],
 )
 def test_xdsl_faults(old, new, message, tmp_path):
-    (path := tmp_path / "a.xdsl").write_text(XDSL.replace(old, new))
+    (path := tmp_path / "a.xdsl").write_text(NOISY_MAX.replace(old, new))
     with pytest.raises(gmexp.ModelError, match=message):
         gmexp.load(path)
 
