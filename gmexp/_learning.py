@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from gmexp._base import registry
 from gmexp._base.errors import DataError, ModelError, UnsupportedError, listing, warn
+from gmexp._base.memory import check_memory
 from gmexp._base.threads import serial_blas
 from gmexp._base.types import Label, Seed
 from gmexp._core.search.score import Score
@@ -167,6 +168,7 @@ class Task:
         source = Source.read(data, sample_weight, lags, by)
         frame, names = source.frame, source.frame.columns
         known = source.with_lags(names)
+        check_memory(4 * len(known) ** 2, f"a search over {len(known):,} columns", "use fewer")
         if undirected:
             constraints = both_ways(known, required, forbidden)
         else:

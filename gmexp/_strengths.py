@@ -11,6 +11,7 @@ import pandas as pd
 
 from gmexp._base.checks import check_count, generator
 from gmexp._base.errors import ModelError, warn
+from gmexp._base.memory import check_memory
 from gmexp._base.threads import count_threads, share
 from gmexp._base.types import Label, Seed
 from gmexp.data.frames import Data
@@ -51,7 +52,8 @@ def edge_strengths(
     direction: the share of those with source -> target, from 0.5 to 1. An edge that is undecided
         in its graph's equivalence class, or undirected, counts half each way.
     """
-    seeds = generator(seed).integers(2**63, size=check_count(n, "n", 1)).tolist()
+    check_memory(100 * check_count(n, "n", 1), "the bootstrap", "lower n")
+    seeds = generator(seed).integers(2**63, size=int(n)).tolist()
     count_threads(n_jobs)
     task = Task.read(data, family, score, required, forbidden, tiers, max_parents, **options)
     end = time() + task.effort.deadline - monotonic()  # machines share no monotonic clock

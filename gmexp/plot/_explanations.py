@@ -8,17 +8,19 @@ from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
 from gmexp._base.checks import check_count
+from gmexp._base.errors import TooLargeError
 from gmexp._base.types import Label
 
 from ._canvas import BLUE, GREY, INK, ORANGE, axes, legend, literal, short
 
+MOST_ROWS = 500
 MOST_PAIRS = 3  # of a variable and its state, in one bar's label
 MOST_STATES = 10  # of a target, each with a colour
 
 
 def modes(posterior: Any, k: int, *variables: Label, ax: Axes | None = None) -> Axes:
     """The `k` most probable assignments, each named by how it differs from the best."""
-    found = posterior.modes(k, *variables)
+    found = posterior.modes(min(check_count(k, "k", 1), MOST_ROWS + 1), *variables)
     best, peak = found[0]
     labels = [
         _pairs({v: state for v, state in states.items() if state != best[v]}) or "the best"
@@ -98,6 +100,8 @@ def _pairs(states: Mapping[Label, Label]) -> str:
 
 def _frame(ax: Axes | None, labels: Sequence[str], axis: str, title: str, room: float = 1) -> Axes:
     """Axes with a row for each label, from the top. A row has `room` times the usual height."""
+    if len(labels) > MOST_ROWS:
+        raise TooLargeError(f"a chart has at most {MOST_ROWS} rows; ask for fewer")
     width = 5.2 + 0.075 * max(map(len, labels), default=0)
     ax = axes(ax, width, min(1.2 + 0.27 * room * max(len(labels), 2), 40))
     ax.set_yticks(range(len(labels)), labels)

@@ -174,3 +174,28 @@ def test_the_budget_of_an_exact_mini_bucket_run_does_not_limit_its_joint_margina
         assert posterior.exact
         assert posterior.marginal(0, 5)[0, 0] == pytest.approx(stay)
         assert posterior.marginal(*range(12)).iloc[0] == pytest.approx((1 + 1 / np.e) ** -11 / 2)
+
+
+@pytest.mark.parametrize("n", [10**9, np.int64(2**62), 10**400])
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda walk, steps, n: walk.unroll(n), "unrolling"),
+        (lambda walk, steps, n: walk.forecast(steps, "x", n), "a forecast"),
+        (lambda walk, steps, n: walk.filter(steps, "x", particles=n), "particle filter"),
+        (lambda walk, steps, n: walk.online("x", particles=n).update(steps), "particle filter"),
+        (lambda walk, steps, n: gmexp.edge_strengths(steps, "gaussian_dag", n=n), "bootstrap"),
+    ],
+)
+def test_a_huge_count_is_refused(small_machine, call, message, n):
+    step = nx.DiGraph([(("x", -1), "x", {"weight": 1})])
+    step.add_nodes_from(list(step), intercept=0, variance=1)
+    walk = gmexp.compile(gmexp.chain(step), "gaussian_dag")
+    with pytest.raises(gmexp.TooLargeError, match=message):
+        call(walk, pd.DataFrame({"x": [0.0, 1.5]}), n)
+
+
+@pytest.mark.parametrize("family", ["discrete_dag", "gaussian_mrf"])
+def test_a_search_over_too_many_columns_is_refused(small_machine, family):
+    with pytest.raises(gmexp.TooLargeError, match="a search over 8,000 columns"):
+        gmexp.learn_structure(pd.DataFrame(np.zeros((3, 8000))), family)

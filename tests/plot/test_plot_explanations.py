@@ -46,3 +46,10 @@ def test_dollar_signs_stay_text_and_no_findings_is_an_empty_chart():
     assert not empty.patches
     for each in ax, empty, plot.sensitivity(model.infer(), "$\\a$", "$\\y$"):
         each.figure.canvas.draw()
+
+
+def test_a_chart_of_too_many_rows_is_refused():
+    coins = nx.empty_graph(40, nx.DiGraph)
+    coins.add_nodes_from(range(40), states=[0, 1], cpd=[0.4, 0.6])
+    with pytest.raises(gmexp.TooLargeError, match="at most 500 rows"):
+        plot.modes(gmexp.compile(coins, "discrete_dag").infer(), 10**9)

@@ -21,6 +21,9 @@ class Particles:
 
     def __init__(self, queries: RowQueries, count: int, rng: np.random.Generator) -> None:
         self.queries, self.form, self.count, self.rng = queries, queries.form, count, rng
+        check_memory(
+            count * (10 + 3 * len(self.form.names)), "the particle filter", "use fewer particles"
+        )
         self.rows: MixedRows | None = None
         self.weights, self.everyone = np.full(count, 1 / count), np.arange(count)
         self.ancestors, self.least_size = self.everyone, float(count)

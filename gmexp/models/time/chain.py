@@ -10,7 +10,8 @@ import pandas as pd
 
 from gmexp._base.caching import cached_property
 from gmexp._base.checks import check_count, check_draws, first_true, generator
-from gmexp._base.errors import DataError, NotFittedError, listing, warn
+from gmexp._base.errors import DataError, NotFittedError, figure, listing, warn
+from gmexp._base.memory import check_memory, check_rows
 from gmexp._base.types import Floats, Label, Seed
 from gmexp.data.frames import Frame
 from gmexp.data.sequences import as_sequence, continued, sequence_frames
@@ -162,9 +163,9 @@ class ChainModel(Model):
         elif self.inputs:
             raise DataError(f"give `steps` as a DataFrame of the coming {listing(self.inputs)}")
         else:
-            future = pd.DataFrame(
-                index=continued(past.index, check_draws(check_count(steps, "steps"), 4))
-            )
+            count = check_count(steps, "steps")
+            check_rows(count, 4 + 4 * len(self._graph), "a forecast")
+            future = pd.DataFrame(index=continued(past.index, count))
         whole = past.reset_index(drop=True).reindex(range(len(past) + len(future)))
         for name in future.columns:
             both = [
@@ -216,7 +217,8 @@ class ChainModel(Model):
 
     def unroll(self, n: int) -> Any:
         """An ordinary model, with nodes `(v, t)` from the earliest lag to `n - 1`."""
-        n = check_draws(check_count(n, "n", 1), 500 * len(self._graph))
+        n = check_count(n, "n", 1)
+        check_memory(500 * len(self._graph) * n, f"unrolling {figure(n)} steps", "unroll fewer")
         return self._family.build(unrolled_graph(self._graph, n))
 
     def cpd(self, v: Label) -> pd.DataFrame:
