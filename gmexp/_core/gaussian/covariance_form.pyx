@@ -1,11 +1,10 @@
 """Kalman steps on means and covariances: vectorised, and stopped where they would lose digits.
 
-A step's equations are compiled to `u = F x + M (d + noise)`. There `x` is the last state, `u` is
-the new state and then any other slots that are needed, and `d` has the intercepts and observed
-inputs. Each observed node is then a *reading* of `h.u`, taken one at a time. Going back, `r` and
-`N` are the gradient and curvature of the later rows' log-likelihood in the filtered mean, so that
-the smoothed moments are `mean + P r` and `V = P - P N P` with no inverse (Durbin and Koopman 2012,
-section 6.4). Once `P` or `N` has converged under one pattern of readings, it is left as it is.
+`step_matrices.pxd` compiles a step to `u = F x + M (d + noise)`, with *readings* of `h.u` that are
+taken one at a time. Going back, `r` and `N` are the gradient and curvature of the later rows'
+log-likelihood in the filtered mean, so that the smoothed moments are `mean + P r` and
+`V = P - P N P` with no inverse (Durbin and Koopman 2012, section 6.4). Once `P` or `N` has
+converged under one pattern of readings, it is left as it is.
 
 For the way back, each step pushes on a stack its *gains*, unless they are the last step's: each
 reading's precision and gain, and the wanted rows of `P`. Then it pushes each reading's error, the
@@ -18,11 +17,12 @@ from libc.math cimport M_PI, NAN, fabs, isnan, log
 import numpy as np
 
 from gmexp._core.gaussian.equations cimport Equations
+from gmexp._core.gaussian.step_matrices cimport find_shift, known_part, take_pattern
 from gmexp._core.gaussian.tiles cimport (
     add, are_close, combine, copy, dot, dot_squares, multiply, scale, subtract_outer,
     subtract_outers,
 )
-from gmexp._core.rows cimport add_scaled, fill
+from gmexp._core.rows cimport fill
 from gmexp._core.simd cimport inline_double, inline_void, simd_void
 from gmexp._core.vectors cimport duo, has_octets, octet, prefetch, quad, vector
 
@@ -409,142 +409,3 @@ cdef inline Py_ssize_t n_kept(CovarianceForm self, Pass* out) noexcept nogil:
 
 cdef inline Py_ssize_t kept_position(CovarianceForm self, Pass* out, Py_ssize_t k) noexcept nogil:
     return self.positions[out.wanted[k]] if k < out.n_wanted else k - out.n_wanted
-
-
-cdef inline bint take_pattern(CovarianceForm self, Equations step, Py_ssize_t row) noexcept nogil:
-    """Compile what the row's labels change, and mark its readings. Return whether nothing did."""
-    cdef Py_ssize_t j
-    cdef const double* own
-    cdef Reading* reading
-    cdef bint is_active, is_same = True
-    for j in range(self.moves.shape[0]):
-        own = parameters_of(step, row, self.moves[j])
-        is_same &= own == self.compiled[j]
-        self.compiled[j] = own
-    if not (is_same and self.is_compiled):
-        compile_moves(self, step, row)
-    for j in range(self.n_readings):
-        reading = self.readings + j
-        own = parameters_of(step, row, reading.equation)
-        is_active = own != NULL and not isnan(step.values[row, reading.column])
-        is_same &= is_active == reading.is_active
-        reading.is_active = is_active
-        if is_active and own != reading.parameters:
-            is_same, reading.parameters = False, own
-            compile_reading(self, step, j)
-    return is_same
-
-
-cdef inline const double* parameters_of(
-    Equations step, Py_ssize_t row, Py_ssize_t e
-) noexcept nogil:
-    """NULL if the row leaves this equation out."""
-    cdef Py_ssize_t base = step.bases[row, e], count = step.starts[e + 1] - step.starts[e] + 1
-    return &step.parameters[step.firsts[e] + base * count] if base >= 0 else NULL
-
-
-cdef void compile_reading(CovarianceForm self, Equations step, Py_ssize_t j) noexcept nogil:
-    cdef Reading* reading = self.readings + j
-    cdef Py_ssize_t i, first = step.starts[reading.equation]
-    cdef Py_ssize_t count = step.starts[reading.equation + 1] - first
-    cdef double* h = self.loadings + j * self.width
-    if reading.position >= 0 or reading.parameters[count] == 0:
-        self.has_exact_reading = True
-        self.has_zero_noise |= reading.parameters[count] == 0
-        find_floors(self)
-    if reading.position >= 0:  # its equation is a move, and the slot itself is read with no noise
-        h[reading.position] = 1
-        return
-    reading.noise = reading.parameters[count]
-    for i in range(count - 1):
-        if step.slots[first + i] >= 0:
-            h[self.positions[step.slots[first + i]]] = reading.parameters[1 + i]
-
-
-cdef void compile_moves(CovarianceForm self, Equations step, Py_ssize_t row) noexcept nogil:
-    """Substitute each node's parents in its equation. One that is left out stays at 0."""
-    cdef Py_ssize_t width = self.width, i, j, at, first, count, slot
-    cdef double* F = self.transition
-    cdef double* M = self.work
-    cdef const double* own
-    fill(F, 0, width * width)
-    fill(M, 0, width * width)
-    fill(self.spare, 0, width)
-    for slot in range(step.n_slots):
-        if self.sources[slot] >= 0 and self.positions[slot] >= 0:
-            F[self.positions[slot] * width + self.sources[slot]] = 1
-    for j in range(self.moves.shape[0]):
-        own, first = self.compiled[j], step.starts[self.moves[j]]
-        if not own:
-            continue
-        count = step.starts[self.moves[j] + 1] - first
-        at = self.positions[step.slots[first + count - 1]]
-        M[at * width + at], self.spare[at] = 1, own[count]
-        self.has_zero_noise |= own[count] == 0
-        for i in range(count - 1):
-            slot = step.slots[first + i]
-            if slot >= 0 and self.sources[slot] >= 0:
-                F[at * width + self.sources[slot]] += own[1 + i]
-            elif slot >= 0:
-                add_scaled(F + at * width, own[1 + i], F + self.positions[slot] * width, width)
-                add_scaled(M + at * width, own[1 + i], M + self.positions[slot] * width, width)
-    for i in range(width):
-        for j in range(width):
-            self.transposed[j * width + i] = F[i * width + j]
-            self.squares[j * width + i] = F[i * width + j] * F[i * width + j]
-            self.mixing[j * width + i] = M[i * width + j]
-    fill(self.noise, 0, width * width)
-    for i in range(self.size):
-        for j in range(self.size):
-            if M[i * width + j]:
-                add_scaled(
-                    self.noise + i * width, M[i * width + j] * self.spare[j],
-                    self.mixing + j * width, width,
-                )
-        self.variances[i] = self.noise[i * width + i]
-    self.is_compiled = True
-    find_shift(self, step, row)
-    find_floors(self)
-
-
-cdef void find_floors(CovarianceForm self) noexcept nogil:
-    """With noises of 0, as in an ARMA model, exact readings may rightly take a variance to 0.
-
-    Its error is then judged against the variance that the noise first brings to its slot.
-    """
-    cdef Py_ssize_t i, k, width = self.width
-    cdef bint has_grown = self.has_exact_reading and self.has_zero_noise
-    fill(self.floors, 0, width)
-    add_scaled(self.floors, has_grown, self.variances, width)
-    for k in range(self.size):
-        if not has_grown:
-            return
-        combine(<duo*>self.spare, self.floors, self.squares, self.n, width)
-        has_grown = False
-        for i in range(self.size):
-            if self.spare[i] and not (k and self.floors[i]):
-                self.floors[i], has_grown = self.floors[i] + self.spare[i], True
-
-
-cdef void find_shift(CovarianceForm self, Equations step, Py_ssize_t row) noexcept nogil:
-    cdef Py_ssize_t j, e, at
-    cdef double known
-    fill(self.shift, 0, self.width)
-    for j in range(self.moves.shape[0]):
-        if self.compiled[j]:
-            e = self.moves[j]
-            at = self.positions[step.slots[step.starts[e + 1] - 1]]
-            known = known_part(self, step, row, e, self.compiled[j])
-            add_scaled(self.shift, known, self.mixing + at * self.width, self.width)
-
-
-cdef inline double known_part(
-    CovarianceForm self, Equations step, Py_ssize_t row, Py_ssize_t e, const double* own
-) noexcept nogil:
-    """An equation's intercept, and the terms of its inputs that have no slot."""
-    cdef Py_ssize_t i, at
-    cdef double found = own[0]
-    for i in range(self.input_starts[e], self.input_starts[e + 1]):
-        at = self.inputs[i]
-        found += own[1 + at - step.starts[e]] * step.values[row, step.columns[at]]
-    return found
