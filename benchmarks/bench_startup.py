@@ -51,12 +51,19 @@ def clean_tables(n: int) -> dict[str, tuple[pd.DataFrame, Any]]:
             "score": np.where(rng.random(n) < 0.1, np.nan, rng.random(n).round(3)),
         }
     )
+    wide = pd.DataFrame(rng.normal(size=(300, 2000))).add_prefix("v")
+    ids = [f"u{number:x}" for number in rng.integers(2**40, size=n)]
     return {
         "37 labels, with a model": (labels, alarm),
         "10 reals, in full": (reals, None),
         "10 reals, to four places": (reals.round(4), None),
         "a survey, with quotes and missing values": (survey, None),
         "1,000 rows of it": (survey[:1000], None),
+        "10 integers": (pd.DataFrame(rng.integers(1000, size=(n, 10))).add_prefix("v"), None),
+        "300 rows of 2,000 reals": (wide.round(3), None),
+        "300 rows of 2,000 labels": (wide.map(lambda x: "AA" if x > 0 else "AB"), None),
+        "a unique text and a real": (reals[["a"]].round(2).assign(id=ids), None),
+        "protein, 45,730 rows": (pd.read_csv(DATA / "tables" / "protein.csv.gz"), None),
     }
 
 

@@ -411,6 +411,20 @@ def test_a_row_of_totals_is_named_and_kept(read, last, message, model):
     assert len(read(text + "t;10,5;20", model)) == 5
 
 
+@pytest.mark.parametrize(
+    "top", ["kg,cm,", "[kg],-,name", "kg,,", "kg,m/s,\nmean,max,", "°C,1/s,NA"]
+)
+def test_a_row_of_units_is_named_and_kept(read, top):
+    with pytest.warns(UserWarning, match="row 3 looks like units .* in 'w'.* are read as text"):
+        frame = read(f"w,h,who\n\n{top}\n61.5,170,Al\nNA,165,Bo\n80,182,Cy\n", missing="NA")
+    assert frame["w"].iloc[0] == top.split(",")[0] and frame["w"].iloc[-1] == "80"
+
+
+@pytest.mark.parametrize("rows", ["<1,3\n2,4\n5,6", "more,x\n2,y\nmore,x", "NA,?\n1,2\n3,4", "a,b"])
+def test_other_first_rows_are_not_taken_for_units(read, rows):
+    assert len(read(f"u,v\n{rows}\n")) == rows.count("\n") + 1
+
+
 def test_total_may_be_a_state(read):
     read("eclipse,n\npartial,1\npartial,4\ntotal,2\n", discrete(eclipse=["partial", "total"]))
     read("eclipse,n\ntotal,1\npartial,4\ntotal,2\n")

@@ -6,6 +6,7 @@ import re
 from decimal import Decimal, localcontext
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from gmexp._core.features.grid import Grid, Spelling
@@ -69,6 +70,21 @@ def test_spellings_agree_with_the_patterns(mark):
             assert value == expected
             assert bool(spelling & Spelling.WHOLE) == bool(WHOLE.fullmatch(text))
             assert bool(spelling & Spelling.EVIDENT) == (marks == mark)
+
+
+def test_runs_of_digits_of_every_length_are_read_again_alike():
+    run = "98765432109876543210987"
+    texts = [f"{s}{run[:a]}.{run[:b]}" for s in "+-" for a in range(1, 16) for b in range(23)] * 2
+    assert numbers_of(texts)[0].tolist() == list(map(float, texts))
+    broken = [f"{run[:k]}{odd}{run[:k]}" for k in range(12) for odd in "/:\0\x7fé\u0663"]
+    assert not numbers_of(broken)[1].any()
+
+
+def test_long_texts_keep_their_values_and_the_type_that_pandas_gives(tmp_path):
+    towns = ["Leeds", 'St "A" Albans', None, "York, North", "York, Norte"] * 400
+    pd.DataFrame({"town": towns, "n": 1}).to_csv(path := tmp_path / "rows.csv", index=False)
+    found, expected = read_data(path)["town"], pd.read_csv(path)["town"]
+    assert found.dtype == expected.dtype and found.fillna("").equals(expected.fillna(""))
 
 
 def test_a_long_column_of_distinct_labels(tmp_path):

@@ -17,6 +17,7 @@ from gmexp._core.features.grid import Grid, Spelling
 MISSING_MARKS = frozenset({"na", "n/a", "nan", "#n/a", "<na>", "null", "?"})
 FEW = 500  # distinct texts, which a table in the first-level cache can tell apart
 MOST_MARKS = 20  # spellings of a missing cell, in a column that is read without its texts
+_REAL, _MARKED, _EVIDENT = map(int, (Spelling.REAL, Spelling.MARKED, Spelling.EVIDENT))
 _FORMULA = re.compile(r"'*(?:\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r])")
 _SPACING = "[ '\u2019\u00a0\u2009\u202f]"
 _MOMENT = re.compile(r"\d{4}-\d\d-\d\d(?:[ T]\d\d[\d:.+Z-]*)?", re.ASCII)
@@ -29,6 +30,7 @@ NUMBERS = {
     )
     for mark, other in (".,", ",.")
 }
+_NUMBER = re.compile("|".join(pattern.pattern for pattern in NUMBERS.values()), re.ASCII)
 
 
 class Cells:
@@ -36,6 +38,7 @@ class Cells:
 
     def __init__(self, grid: Grid, column: int, rows: np.ndarray) -> None:
         self._grid, self._column, self._rows = grid, column, rows
+        self._parsed: dict[str, tuple[Floats, np.ndarray]] = {}
 
     @cached_property
     def _distinct(self) -> tuple[np.ndarray, list[str]]:
@@ -52,7 +55,7 @@ class Cells:
         return self._distinct[1]
 
     def text(self, k: int) -> str:
-        return self._grid.text(self._column, self._rows[k])
+        return self._grid.texts([self._column], self._rows[k])[0]
 
     def first_texts(self, count: int) -> list[str]:
         """`texts[:count]`, without making a string of every number in a long column."""
@@ -60,14 +63,8 @@ class Cells:
             return self.texts[:count]
         return self._grid.distinct(self._column, self._rows, count)[1]
 
-    def among(self, kept: np.ndarray) -> "Cells":
+    def among(self, kept: np.ndarray | slice) -> "Cells":
         return Cells(self._grid, self._column, self._rows[kept])
-
-    def may_be(self, text: str) -> np.ndarray:
-        """False for each cell whose first letter shows that it is not `text`, in any case."""
-        initials = self._grid.initials(self._column, self._rows)
-        wanted = text.strip().lower().encode()[0]
-        return (initials | 32 == wanted | 32) | (initials <= 32) | (initials > 127)
 
     def numbers(
         self, marks: Iterable[str], is_missing: Callable[[str], bool], suspects: Collection[float]
@@ -80,16 +77,19 @@ class Cells:
         if len(self._rows) and not (is_number(first := self.text(0)) or is_missing(first)):
             return None
         for mark in marks:
-            values, spellings = self._grid.numbers(self._column, self._rows, ord(mark))
+            if mark not in self._parsed:
+                self._parsed[mark] = self._grid.numbers(self._column, self._rows, ord(mark))
+            values, spellings = self._parsed[mark]
             if suspects:
-                spellings[np.isin(values, list(suspects))] = 0
+                odd = np.isin(values, list(suspects))
+                values, spellings = np.where(odd, np.nan, values), spellings * ~odd
             shown = int(np.bitwise_or.reduce(spellings))
-            if not shown or (shown & Spelling.MARKED and not shown & Spelling.EVIDENT):
+            if not shown or (shown & _MARKED and not shown & _EVIDENT):
                 continue
-            others = self.among(odd := spellings == 0).first_texts(MOST_MARKS)
+            clean = 0 not in spellings.tobytes()
+            others = [] if clean else self.among(spellings == 0).first_texts(MOST_MARKS)
             if len(others) < MOST_MARKS and all(map(is_missing, others)):
-                values[odd] = np.nan
-                return values, not shown & Spelling.REAL
+                return values, not shown & _REAL
         return None
 
 
@@ -98,25 +98,20 @@ class Matcher:
 
     def __init__(self, known: Collection[str], by_value: bool = False) -> None:
         """`by_value` lets `1`, `1.0` and `01` find each other, as a spreadsheet rewrites them."""
-        loosest = _value if by_value else _as_identifier
-        self._tiers: list[tuple[Callable[[str], object], dict[object, list[str]]]] = [
-            (key, defaultdict(list)) for key in (str, str.strip, folded, loosest)
-        ]
-        for text in known:
-            for key, groups in self._tiers:
-                groups[key(text)].append(text)
-        if not by_value:
-            renamed: dict[object, list[str]] = defaultdict(list)
-            for text in known:
-                renamed[_as_r_name(text)].append(text)
-            self._tiers.append((folded, renamed))
+        loosest: list[Callable[[str], object]] = [_value] if by_value else [_as_identifier, folded]
+        self._known, self._keys = known, [str, str.strip, folded, *loosest] if known else []
+        self._tiers: dict[int, dict[object, list[str]]] = {}
 
     def candidates(self, text: str) -> tuple[int, tuple[str, ...]]:
         """The index of the strictest comparison that matches `text`, and the texts it matches."""
-        for looseness, (key, groups) in enumerate(self._tiers):
-            if found := groups.get(key(text)):
+        for looseness, key in enumerate(self._keys):
+            if looseness not in self._tiers:
+                groups = self._tiers[looseness] = defaultdict(list)
+                for known in self._known:  # the fifth comparison is with R's names for them
+                    groups[_as_r_name(known) if looseness == 4 else key(known)].append(known)
+            if found := self._tiers[looseness].get(key(text)):
                 return looseness, tuple(found)
-        return len(self._tiers), ()
+        return len(self._keys), ()
 
 
 class Missing:
@@ -129,8 +124,9 @@ class Missing:
         many = marks if isinstance(marks, Iterable) and not isinstance(marks, str) else [marks]
         self._texts = {"", *(folded(str(mark)) for mark in many)}
         self.numbers: set[float] = set()
-        self.readings = {x for text in self._texts for x in _readings(text, None)}
-        for text in self._texts:
+        numeric = self._texts - MISSING_MARKS - {""}
+        self.readings = {x for text in numeric for x in _readings(text, None)}
+        for text in numeric:
             values = _readings(text, decimal if "," in text else ".")
             if len(values) == 1:
                 self.numbers |= values
@@ -142,6 +138,16 @@ class Missing:
             return True
         values = _readings(text, self._decimal) if self.numbers else set()
         return bool(values) and values <= self.numbers
+
+    def stripped(self, texts: list[str]) -> list[str | None]:
+        """Each text without its outer white space, or None if it is missing."""
+        texts = list(map(str.strip, texts))
+        joined, longest = "".join(texts), max(map(len, self._texts))
+        if self.numbers or "  " in joined or not joined.isascii():
+            return [None if text in self else text for text in texts]
+        if min(map(len, texts), default=0) > longest:
+            return [*texts]
+        return [None if len(t) <= longest and t.lower() in self._texts else t for t in texts]
 
 
 def by_text(labels: Iterable[Label]) -> dict[str, Label]:
@@ -172,7 +178,7 @@ def decimal_marks(text: str) -> str:
 
 
 def is_number(text: str) -> bool:
-    return bool(decimal_marks(text.strip()))
+    return _NUMBER.fullmatch(text.strip()) is not None
 
 
 def normalise_number(text: str) -> str:

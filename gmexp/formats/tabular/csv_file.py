@@ -83,7 +83,7 @@ def read_data(
     """
     kinds = kinds_of(model)
     table = DataFile(path, kinds, encoding, missing, decimal, header=header)
-    frame = table.frame(kinds, Kind.FEATURE if kinds else Kind.UNKNOWN).reset_index(drop=True)
+    frame = table.frame(kinds, Kind.FEATURE if kinds else Kind.UNKNOWN, numbered=False)
     return frame.set_axis(range(frame.shape[1]), axis=1) if header is False and not kinds else frame
 
 
@@ -128,6 +128,14 @@ def _cell(text: str) -> str:
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
 
 
+def _text_column(texts: list[str | None], codes: np.ndarray) -> Any:
+    """`texts[codes]`. Where they repeat much, pandas converts each to its string type only once."""
+    distinct = np.fromiter(texts, object, len(texts))
+    if len(codes) > 2 * len(texts) + 1000:
+        return pd.Index(distinct).array.take(codes)
+    return distinct if len(codes) == len(texts) else distinct.take(codes)
+
+
 def kinds_of(model: Any) -> dict[Label, Kind | list[Label]]:
     """What each of a model's named columns holds."""
     if model is None:
@@ -165,17 +173,22 @@ class DataFile:
         self.path, self._missing, self._decimal = path, Missing(missing, decimal), decimal
         self._sheet = Sheet(path, by_text(names), encoding, header is not False)
         self.columns = self._match_headings(by_text(dict.fromkeys([*names, *optional])))
-        self._expected, self._doubt_header = names or self.columns, header is None
+        self._expected, self._header = names or self.columns, header
         spare = [str(name) for name in self.columns if name not in names]
         for name, heading in misspellings([n for n in names if n not in self.columns], spare):
             warn(f"{path} has no column {name!r}; is {heading!r} meant for it?", UserWarning)
 
-    def frame(self, kinds: Kinds, others: Kind = Kind.TEXT) -> pd.DataFrame:
-        """Every column, indexed by the rows' numbers in the file."""
+    def frame(self, kinds: Kinds, others: Kind = Kind.TEXT, numbered: bool = True) -> pd.DataFrame:
+        """Every column, indexed by the rows' numbers in the file, or else from 0."""
         columns = [self.read(name, kinds.get(name, others)) for name in self.columns]
         declared = [self.columns.get(n) for n, kind in kinds.items() if type(kind) is list]
-        check_rows(self._sheet, declared, self._doubt_header)
-        return frame_of(list(self.columns), columns, pd.Index(self._sheet.rows))
+        guessed = others is Kind.UNKNOWN and self._header is not False
+        is_missing = self._missing.__contains__ if guessed else None
+        check_rows(self._sheet, declared, self._header is None, is_missing)
+        rows = self._sheet.rows
+        return frame_of(
+            list(self.columns), columns, pd.Index(rows if numbered else range(len(rows)))
+        )
 
     def read(self, name: Label, kind: Kind | list[Label]) -> Any:
         cells = self.columns[name]
@@ -184,11 +197,10 @@ class DataFile:
         if not isinstance(kind, Kind):
             return self._states(name, Labels(kind, repr(name)))
         if kind is Kind.TEXT or (kind is Kind.WORD and not self._missing.given):
-            texts = [unescaped(text).strip() or None for text in cells.texts]
-            return np.array(texts, object)[cells.codes]
+            return _text_column([unescaped(t).strip() or None for t in cells.texts], cells.codes)
         if kind in _MAY_BE_REAL and (plain := self._clean_numbers(cells, kind)) is not None:
             return plain
-        texts = [None if text in self._missing else text.strip() for text in cells.texts]
+        texts = self._missing.stripped(cells.texts)
         if kind is Kind.EITHER:
             votes = [0 if t is None else 1 if is_number(normalise_number(t)) else -1 for t in texts]
             kind = Kind.LABEL if np.array(votes, int)[cells.codes].sum() < 0 else Kind.REAL
@@ -205,7 +217,9 @@ class DataFile:
             self._check_marks(name, texts, kind)
         if kind is Kind.LABEL:
             self.check_case(name, "states; declare the states to say whether they are")
-        return np.array([text and unescaped(text) for text in texts], object)[cells.codes]
+        if "'" in "".join(cells.texts):
+            texts = [text and unescaped(text) for text in texts]
+        return _text_column(texts, cells.codes)
 
     def check_case(self, name: Label, meaning: str) -> None:
         """Warn of the first two cells of a column that differ only in case or spacing."""
@@ -288,8 +302,7 @@ class DataFile:
 
     def _if_numbers(self, name: Label, texts: list[str | None], kind: Kind) -> Any:
         """The distinct cells as integers or floats, or None unless all of them are numbers."""
-        given = [text for text in texts if text is not None]
-        if all(map(WHOLE.fullmatch, given)):
+        if all(map(WHOLE.fullmatch, filter(None, texts))):
             integers = [int(re.split("[.,]", text)[0]) if text else None for text in texts]
             exact = kind is Kind.LABEL or any(n and abs(n) > 2**53 for n in integers)
             return pd.array(
@@ -297,7 +310,7 @@ class DataFile:
             )
         infinities = {} if kind is Kind.LABEL else INFINITIES
         # A zero in front marks a code, such as 007, and so do more digits than a float holds.
-        finite = (text for text in given if text not in infinities)
+        finite = (text for text in texts if text and text not in infinities)
         if not all(decimal_marks(t) and not re.fullmatch(r"0\d+|\d{19,}", t) for t in finite):
             return None
         values = self._numbers(name, [None if text in infinities else text for text in texts])
@@ -307,6 +320,8 @@ class DataFile:
 
     def _check_marks(self, name: Label, texts: list[str | None], kind: Kind) -> None:
         """Refuse or warn where a default missing mark, such as NA, may be a label."""
+        if all(texts):
+            return
         for k, (text, written) in enumerate(zip(texts, self.columns[name].texts, strict=True)):
             if text is None and written.strip() and not self._missing.given:
                 choice = f"--missing {written.strip()!r} makes it a gap, and --missing '' a label"

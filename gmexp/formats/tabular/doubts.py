@@ -1,11 +1,12 @@
-"""Warnings for rows that may not be what they are read as: headers, and totals.
+"""Warnings for rows that may not be what they are read as: headers, units and totals.
 
 Each such row could also be data, so none is dropped.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import filterfalse
 
 import numpy as np
 
@@ -16,11 +17,20 @@ from .cells import MISSING_MARKS, NUMBERS, Cells, Matcher, folded, is_number, nu
 from .sheet import PREVIEW, Sheet
 
 _SUMMARY = re.compile(r"(?:(?:grand |sub-?)?totals?|sum|mean|average) ?:?")
+MOST_UNIT_ROWS = 3  # a logger may put a description and a method beside the units
 _YEAR = re.compile(r"(?:1[89]|20)\d\d")
 
 
-def check_rows(sheet: Sheet, declared: list[Cells | None], doubt_header: bool) -> None:
-    """`declared` has the columns whose states are declared, so that `total` may be one."""
+def check_rows(
+    sheet: Sheet,
+    declared: list[Cells | None],
+    doubt_header: bool,
+    is_missing: Callable[[str], bool] | None,
+) -> None:
+    """`declared` has the columns whose states are declared, so that `total` may be one.
+
+    Units are sought if `is_missing` is given. A model's numeric columns refuse them anyway.
+    """
     if not len(sheet.rows):
         return
     if (row := _second_header(sheet)) is not None:
@@ -32,16 +42,16 @@ def check_rows(sheet: Sheet, declared: list[Cells | None], doubt_header: bool) -
             "read_data header=False; if this is its header, give header=True",
             UserWarning,
         )
+    elif is_missing and (found := _units(sheet, is_missing)):
+        warn(f"{sheet.path}, row {found}; delete the row if it is not data", UserWarning)
     if found := _totals(sheet, set(map(id, declared))):
         warn(f"{sheet.path}, row {found}, and is read as data; delete it if it is not", UserWarning)
 
 
 def _second_header(sheet: Sheet) -> int | None:
     """The first row that repeats the header, as in joined files."""
-    rows = np.arange(len(sheet.rows))
-    for heading, cells in sheet.columns:
-        if not len(rows := rows[cells.among(rows).may_be(heading)]):
-            return None
+    if not sheet.may_repeat_header():
+        return None
     repeats = []
     for heading, cells in sheet.columns:
         alike = [text.strip().lower() == heading.strip().lower() for text in cells.texts]
@@ -61,6 +71,9 @@ def _header_is_data(sheet: Sheet) -> bool:
         matched = len({matcher.candidates(heading)[1] for heading in headings} - {()})
         if not (alike or matched < min(len(headings), len(sheet.names))):
             return False
+    worded = (cells for text, cells in sheet.columns if not (is_number(text) or _is_blank(text)))
+    if any(cells.numbers(NUMBERS, _is_blank, ()) for cells in worded):  # the usual case, quickly
+        return False
     numeric, recurring = [], 0
     for heading, (_, cells) in zip(headings, sheet.columns, strict=True):
         texts = {text.strip() for text in cells.first_texts(PREVIEW) if not _is_blank(text)}
@@ -76,20 +89,40 @@ def _header_is_data(sheet: Sheet) -> bool:
     return recurring == len(headings) or not (counted or years)
 
 
+def _units(sheet: Sheet, is_missing: Callable[[str], bool]) -> str | None:
+    """The number of the first row, and the evidence, if it has words above columns of numbers."""
+    found, numbers, top = [], 0, min(MOST_UNIT_ROWS, len(sheet.rows) // 2)
+    for (heading, cells), first in zip(sheet.columns, sheet.texts(0), strict=True):
+        if is_number(first):
+            numbers += 1
+        elif not is_missing(first) and any(map(is_number, cells.first_texts(MOST_UNIT_ROWS + 2))):
+            below = cells.among(slice(top, None)).texts
+            rest = filterfalse(is_number, below)
+            if all(is_missing(t) or _is_blank(t) for t in rest) and any(map(is_number, below)):
+                found.append((heading.strip(), first.strip()))
+    if len(found) <= numbers:
+        return None
+    headings, units = zip(*found, strict=True)
+    return (
+        f"{sheet.rows[0]} looks like units ({listing(units, 5)}), so the numbers "
+        f"in {listing(headings, 5)} are read as text"
+    )
+
+
 def _totals(sheet: Sheet, declared: set[int]) -> str | None:
     """The number of a row that summarises the others, followed by the evidence."""
     columns, n_rows = [cells for _, cells in sheet.columns], len(sheet.rows)
     if n_rows < 3:
         return None
     for row in dict.fromkeys([0, n_rows - 3, n_rows - 2, n_rows - 1]):
-        filled = [(c, text) for c in columns if not _is_blank(text := c.text(row))]
-        words = [(cells, text) for cells, text in filled if not is_number(text)]
-        if len(words) == 1 and len(filled) > 1:
-            cells, text = words[0]
+        texts = sheet.texts(row)
+        worded = {text for text in set(texts) if not (is_number(text) or _is_blank(text))}
+        if len(worded) == 1 == texts.count(text := min(worded)) and any(map(is_number, texts)):
+            cells = columns[texts.index(text)]
             labelled = id(cells) not in declared and _SUMMARY.fullmatch(folded(text))
             if labelled and np.count_nonzero(cells.codes == cells.codes[row]) == 1:
                 return f"{sheet.rows[row]} is labelled {shown(text)}"
-    numeric = [cells for cells, text in filled if is_number(text)]  # in the last row
+    numeric = [cells for cells, text in zip(columns, texts, strict=True) if is_number(text)]
     fewest = 3 if len(numeric) > 1 else 6  # terms: fewer may add up by chance
     if numeric and all(_ends_in_sum(cells, fewest) for cells in numeric):
         return f"{sheet.rows[-1]} is the sum of the rows above it"
@@ -99,9 +132,9 @@ def _totals(sheet: Sheet, declared: set[int]) -> str | None:
 def _ends_in_sum(cells: Cells, fewest: int) -> bool:
     for values in _readings(cells):
         terms, last = values[:-1], values[-1]
-        if not abs(values).max() < 1e300:
+        if not ((largest := abs(terms).max()) < 1e300 and abs(last) < 1e300):
             return False
-        plausible = np.count_nonzero(terms) >= fewest and abs(last) > abs(terms).max()
+        plausible = abs(last) > largest and np.count_nonzero(terms != 0) >= fewest
         if plausible and abs(terms.sum() - last) <= 1e-4 * abs(last):
             return True
     return False
@@ -110,7 +143,7 @@ def _ends_in_sum(cells: Cells, fewest: int) -> bool:
 def _readings(cells: Cells) -> Iterator[np.ndarray]:
     """A column's numbers under each decimal mark that it may have. A missing value is 0."""
     if found := cells.numbers(NUMBERS, _is_blank, ()):
-        yield np.nan_to_num(found[0])
+        yield np.where(np.isnan(found[0]), 0, found[0])
         return
     for mark in NUMBERS:
         with suppress(ValueError):

@@ -38,7 +38,8 @@ class Sheet:
         They are the headings of a file that is not `headed`.
         """
         self.path, self.names, self._text = path, names, _decoded(path, encoding)
-        self._previews: dict[str, list[Header]] = {}
+        self._previews: dict[tuple[str, int], list[Header]] = {}
+        self._splits: dict[str, tuple[Grid, np.ndarray]] = {}
         header = self._header_with(names) if names and headed else self._likeliest_header()
         self.separator = header.separator if len(header.cells) > 1 else UNSPLIT
         if not headed:
@@ -46,8 +47,8 @@ class Sheet:
         elif self.separator == UNSPLIT and self._has_row_names(header):
             self.separator = header.separator
         self.header = header
-        grid = self._grid()
-        widths, extents = grid.widths, grid.extents()
+        grid, extents = self._checked_split()
+        self._grid, widths = grid, grid.widths
         # With one column, `""` is how a missing value is told from an empty line.
         kept = widths > 0 if self.separator == UNSPLIT else extents > 0
         mark = empty_row(self.separator, len(header.cells)).encode()
@@ -55,21 +56,32 @@ class Sheet:
         content = self._text.encode() if blank else b""
         for row in blank:
             kept[row] = content[grid.starts[row] : grid.starts[row + 1]].rstrip(b"\n") == mark
-        rows = np.flatnonzero(kept[header.row :]).astype(np.int64) + header.row
+        kept[: header.row] = False
+        self._kept = rows = np.flatnonzero(kept).astype(np.int64, copy=False)
         self.rows = rows + 1
         headings = [unescaped(cell) for cell in header.cells]
-        if headed and (extents[rows] > len(headings)).any() and self._has_row_names(header):
+        if headed and (kept & (extents > len(headings))).any() and self._has_row_names(header):
             headings.insert(0, "")
-        self._check_widths(headings, widths[rows], extents[rows])
-        self.columns = [
-            (heading, Cells(grid, k, rows))
-            for k, heading in enumerate(headings)
-            if heading.strip()  # row names, or a margin
-        ]
+        self._check_widths(headings, widths, extents, kept)
+        # A column without a heading holds row names, or is a margin.
+        self._named = [k for k, heading in enumerate(headings) if heading.strip()]
+        self.columns = [(headings[k], Cells(grid, k, rows)) for k in self._named]
+
+    def texts(self, row: int) -> list[str]:
+        """The cells of the `row`th row of data, one for each of `columns`."""
+        return self._grid.texts(self._named, self._kept[row])
+
+    def may_repeat_header(self) -> bool:
+        """False if the first letters of its cells tell each row from the header, in any case."""
+        rows = self._kept
+        for k, (heading, _) in zip(self._named, self.columns, strict=True):
+            if not len(rows := self._grid.starting(k, rows, heading.strip().lower().encode()[0])):
+                return False
+        return True
 
     def rows_above(self) -> list[Header]:
         """The rows that were skipped as titles."""
-        return [row for row in self._preview(self.separator) if row.row < self.header.row]
+        return self._preview(self.separator, max(0, self.header.row - 1))
 
     def _supplied_header(self, likeliest: Header) -> Header:
         """Headings for a file that has none, placed above its first row of full width."""
@@ -95,13 +107,13 @@ class Sheet:
         except csv.Error as error:
             raise DataError(f"{self.path}, line {start}: {error}; is a quote left open?") from None
 
-    def _preview(self, separator: str) -> list[Header]:
-        """The non-blank rows among the first `PREVIEW`."""
-        if separator in self._previews:
-            return self._previews[separator]
-        found = self._previews[separator] = []
+    def _preview(self, separator: str, depth: int = PREVIEW) -> list[Header]:
+        """The non-blank rows among the first `depth`."""
+        if (separator, depth) in self._previews:
+            return self._previews[separator, depth]
+        found = self._previews[separator, depth] = []
         with suppress(DataError):  # under the wrong separator, a quote may seem to be left open
-            for row, cells in enumerate(islice(self._records(separator), PREVIEW), 1):
+            for row, cells in enumerate(islice(self._records(separator), depth), 1):
                 if any(map(str.strip, cells)):
                     found.append(Header(separator, row, cells))
         return found
@@ -116,9 +128,12 @@ class Sheet:
                 return 0, False  # a title that mentions a variable
             return len(found), len(header.cells) > 1 and header.separator != " "
 
-        rows = [row for separator in SEPARATORS for row in self._preview(separator)]
-        rows.sort(key=lambda header: header.row)
-        best = next((header for header in rows if score(header) == (len(names), True)), None)
+        for depth in 2, PREVIEW:  # two are enough, if the first has every name and the second none
+            rows = [row for separator in SEPARATORS for row in self._preview(separator, depth)]
+            rows.sort(key=lambda header: header.row)
+            best = next((header for header in rows if score(header) == (len(names), True)), None)
+            if best and {score(h)[0] for h in rows if h.row == best.row + 1} == {0}:
+                break
         best = best or max(rows, key=score, default=None)
         if best is None or not score(best)[0]:
             raise DataError(
@@ -147,8 +162,10 @@ class Sheet:
     def _likeliest_header(self) -> Header:
         """The first full-width row, under the separator that gives most rows the same width."""
         best, most = None, 0.5
-        for separator in SEPARATORS:
-            if separator not in self._text or not (rows := self._preview(separator)):
+        for separator in filter(self._text.__contains__, SEPARATORS):
+            if best is None and separator != " " and (first := self._plain_header(separator)):
+                return first
+            if not (rows := self._preview(separator)):
                 continue
             width, count = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0]
             if width == 1 or (separator == " " and best is not None):
@@ -176,6 +193,16 @@ class Sheet:
             return max(firsts, key=lambda header: len(header.cells), default=rows[0])
         return best
 
+    def _plain_header(self, separator: str) -> Header | None:
+        """The first row, if it is full and those below have its width, so no other is likelier."""
+        header = next(iter(self._preview(separator, 1)), None)
+        if not header or not 1 < _filled(header) == len(header.cells):
+            return None
+        grid, extents = self._split(separator)
+        alike = (grid.widths[:PREVIEW] == len(header.cells)) | (extents[:PREVIEW] == 0)
+        plain = grid.longest <= csv.field_size_limit() and '"' not in "".join(header.cells)
+        return header if plain and alike.all() else None
+
     def _has_row_names(self, header: Header) -> bool:
         """R's `write.table` starts each row with a name, quoted or counted, that has no heading."""
         rows = [row.cells for row in self._preview(header.separator) if row.row > header.row]
@@ -186,17 +213,26 @@ class Sheet:
         counted = len(header.cells) > 1 and names == [str(k + 1) for k in range(len(names))]
         return len(set(names)) == len(names) and (quoted or counted)
 
-    def _grid(self) -> Grid:
-        grid = Grid(self._text, ord(self.separator))
+    def _split(self, separator: str) -> tuple[Grid, np.ndarray]:
+        """The whole file's cells, and its rows' extents."""
+        if separator not in self._splits:
+            grid = Grid(self._text, ord(separator))
+            self._splits = {separator: (grid, grid.extents())}
+        return self._splits[separator]
+
+    def _checked_split(self) -> tuple[Grid, np.ndarray]:
+        grid, extents = self._split(self.separator)
         if grid.longest > csv.field_size_limit():
             deque(self._records(self.separator), 0)  # which refuses the cell, and names its line
         if grid.unclosed:
             raise DataError(f"{self.path}, row {len(grid.widths)}: a quote is left open")
-        return grid
+        return grid, extents
 
-    def _check_widths(self, headings: list[str], widths: np.ndarray, extents: np.ndarray) -> None:
+    def _check_widths(
+        self, headings: list[str], widths: np.ndarray, extents: np.ndarray, kept: np.ndarray
+    ) -> None:
         named = max(k + 1 for k, heading in enumerate(headings) if heading.strip())
-        wrong = (widths < named) | (extents > len(headings))
+        wrong = kept & ((widths < named) | (extents > len(headings)))
         if wrong.any():
             at = wrong.argmax()
             advice = (
@@ -205,7 +241,7 @@ class Sheet:
                 else f"put quotes round a cell that holds {self.separator!r}"
             )
             raise DataError(
-                f"{self.path}, row {self.rows[at]}: the header has {len(headings)} cells, "
+                f"{self.path}, row {at + 1}: the header has {len(headings)} cells, "
                 f"and this row has {widths[at]}; {advice}"
             )
 
