@@ -81,7 +81,7 @@ def test_runs_of_digits_of_every_length_are_read_again_alike():
 
 
 def test_long_texts_keep_their_values_and_the_type_that_pandas_gives(tmp_path):
-    towns = ["Leeds", 'St "A" Albans', None, "York, North", "York, Norte"] * 400
+    towns = ["Leeds", 'St "A" Albans', None, "York, North", "York, Norte"] * 1100
     pd.DataFrame({"town": towns, "n": 1}).to_csv(path := tmp_path / "rows.csv", index=False)
     found, expected = read_data(path)["town"], pd.read_csv(path)["town"]
     assert found.dtype == expected.dtype and found.fillna("").equals(expected.fillna(""))

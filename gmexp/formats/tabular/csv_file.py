@@ -131,7 +131,7 @@ def _cell(text: str) -> str:
 def _text_column(texts: list[str | None], codes: np.ndarray) -> Any:
     """`texts[codes]`. Where they repeat much, pandas converts each to its string type only once."""
     distinct = np.fromiter(texts, object, len(texts))
-    if len(codes) > 2 * len(texts) + 1000:
+    if len(codes) > 2 * len(texts) + 5000:
         return pd.Index(distinct).array.take(codes)
     return distinct if len(codes) == len(texts) else distinct.take(codes)
 

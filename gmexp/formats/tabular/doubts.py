@@ -132,10 +132,10 @@ def _totals(sheet: Sheet, declared: set[int]) -> str | None:
 def _ends_in_sum(cells: Cells, fewest: int) -> bool:
     for values in _readings(cells):
         terms, last = values[:-1], values[-1]
-        if not ((largest := abs(terms).max()) < 1e300 and abs(last) < 1e300):
+        if not ((largest := max(terms.max(), -terms.min())) < 1e300 and abs(last) < 1e300):
             return False
-        plausible = abs(last) > largest and np.count_nonzero(terms != 0) >= fewest
-        if plausible and abs(terms.sum() - last) <= 1e-4 * abs(last):
+        adds_up = abs(last) > largest and abs(terms.sum() - last) <= 1e-4 * abs(last)
+        if adds_up and np.count_nonzero(terms) >= fewest:
             return True
     return False
 
@@ -143,7 +143,7 @@ def _ends_in_sum(cells: Cells, fewest: int) -> bool:
 def _readings(cells: Cells) -> Iterator[np.ndarray]:
     """A column's numbers under each decimal mark that it may have. A missing value is 0."""
     if found := cells.numbers(NUMBERS, _is_blank, ()):
-        yield np.where(np.isnan(found[0]), 0, found[0])
+        yield np.nan_to_num(found[0]) if np.isnan(found[0]).any() else found[0]
         return
     for mark in NUMBERS:
         with suppress(ValueError):
