@@ -439,5 +439,7 @@ def _is_sequence(value: object) -> bool:
 
 
 def _shown(value: object) -> str:
+    if isinstance(value, np.number | np.bool_ | np.str_):
+        value = value.item()
     plain = isinstance(value, str | Number | Mapping | np.generic) or value is None
     return f"{value!r:.40}" if plain else f"a {type(value).__name__}"

@@ -308,6 +308,7 @@ def test_forms_of_a_sequence():
     ("options", "X", "y", "message"),
     [
         ({}, [1.0, 2.0], None, "sequence 0 .* flat list"),
+        ({}, np.array([1.5, 2.0]), None, "sequence 0 is 1.5, which"),
         ({}, [[], []], None, "nothing to fit"),
         ({}, [[np.nan, None]], None, "every observation is missing"),
         ({}, [[1, 2], [3, np.inf]], None, "sequence 1, token 1 is inf"),
