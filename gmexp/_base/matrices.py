@@ -150,3 +150,18 @@ def square_root(covariance: Floats) -> Floats:
     check_memory(5 * covariance.size, "drawing jointly at so many points", "use fewer")
     values, vectors = np.linalg.eigh(covariance)
     return vectors * np.sqrt(values.clip(0))[..., None, :] @ vectors.mT
+
+
+def generalised_inverse(
+    information: Floats, flat: float = 1e-11, sizes: Floats | None = None
+) -> tuple[Floats, Floats]:
+    """Return a generalised inverse, and as columns the directions that have no information.
+
+    Those have an eigenvalue below `flat`, once the matrix is scaled so that `sizes` are 1. By
+    default `sizes` is its diagonal.
+    """
+    sizes = information.diagonal() if sizes is None else sizes
+    units = np.where(sizes > 0, sizes, 1) ** -0.5
+    values, vectors = np.linalg.eigh(units[:, None] * information * units)
+    known, vectors = values > flat, units[:, None] * vectors
+    return vectors[:, known] / values[known] @ vectors[:, known].T, vectors[:, ~known]

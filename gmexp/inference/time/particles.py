@@ -6,10 +6,10 @@ import numpy as np
 from scipy.special import log_softmax, logsumexp
 
 from gmexp._base.errors import ImpossibleEvidenceError
-from gmexp._base.matrices import LOG_TWO_PI
 from gmexp._base.memory import check_memory
 from gmexp._base.types import Floats
 from gmexp.data.mixed_rows import MixedRows
+from gmexp.inference.importance.nodes import Gaussian
 from gmexp.inference.rows.queries import RowQueries
 from gmexp.potentials.form import Local
 
@@ -95,7 +95,5 @@ class Particles:
         values = rows.columns[self.form.names[variable]]
         if not local.regression:
             return likelihood.log_prob(self.queries.natural(rows, local, self.everyone), values)
-        means, variances = self.queries.regression(rows, local, self.everyone)
-        safe = np.where(variances > 0, variances, 1)
-        logs = -((values - means) ** 2 / safe + np.log(safe) + LOG_TWO_PI) / 2
-        return np.where(variances > 0, logs, np.where(values == means, 0, -np.inf))
+        logs = Gaussian(*self.queries.regression(rows, local, self.everyone)).log_prob(values)
+        return np.where(logs < np.inf, logs, 0)  # a point mass that is met has probability 1

@@ -15,6 +15,7 @@ from scipy.sparse import coo_array, csr_array, diags_array, eye_array, hstack
 
 from gmexp._base.caching import cached_property
 from gmexp._base.errors import ModelError
+from gmexp._base.matrices import generalised_inverse
 from gmexp._base.types import Floats
 from gmexp.data.scatter import Scatter
 from gmexp.inference.gaussian.engine import GaussianEngine
@@ -94,11 +95,8 @@ class MomentMatching:
         self, weights: Floats, slope: Callable[[Floats], Floats] | None = None
     ) -> tuple[Floats, bool]:
         """The pseudo-inverse of the rows' information, and whether it is a true inverse."""
-        hessian = self._hessian(self._point_of(weights), slope)
-        sizes = np.where(hessian.diagonal() > 0, hessian.diagonal(), 1) ** -0.5
-        inverse, rank = pinvh(hessian * np.outer(sizes, sizes), atol=1e-9, return_rank=True)
-        basis = self.basis @ diags_array(sizes)
-        return basis @ (basis @ inverse).T / self.scatter.weight, rank == len(weights)
+        inverse, flat = generalised_inverse(self._hessian(self._point_of(weights), slope), 1e-9)
+        return self.basis @ (self.basis @ inverse).T / self.scatter.weight, not flat.size
 
     def _point_of(self, weights: Floats) -> Floats:
         """`basis` is the scales, after adding some weights to others that add to none."""

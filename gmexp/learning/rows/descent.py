@@ -9,6 +9,7 @@ import numpy as np
 
 from gmexp._base.caching import cached_property
 from gmexp._base.errors import DataError, ModelError, listing
+from gmexp._base.matrices import generalised_inverse
 from gmexp._base.types import Floats, Label, Offsets
 from gmexp.data.points import stacked
 from gmexp.data.shards import Shards
@@ -33,7 +34,7 @@ from .curvature import (
     smooth_budget,
 )
 from .identifiable import count_parameters
-from .information import generalised_inverse, plain_information
+from .information import plain_information
 from .piece import Aims, At, Scoring
 from .shard import PILOT, RowShard, statistics_of
 

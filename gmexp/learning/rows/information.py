@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gmexp._base.matrices import generalised_inverse
 from gmexp._base.types import Floats, Offsets
 from gmexp.potentials.design import NamedWeights
-
-FLAT = 1e-11  # the relative curvature below which the data do not determine a direction
 
 
 def plain_information(
@@ -73,11 +72,3 @@ def regression_errors(
         if not held[cell, -1]:
             errors[cell, -1] = variance * (2 / n) ** 0.5
     return errors
-
-
-def generalised_inverse(information: Floats) -> tuple[Floats, Floats]:
-    """A generalised inverse, and the directions in which there is no information."""
-    units = np.where(information.diagonal() > 0, information.diagonal(), 1) ** -0.5
-    values, vectors = np.linalg.eigh(units[:, None] * information * units)
-    known, vectors = values > FLAT, units[:, None] * vectors
-    return vectors[:, known] / values[known] @ vectors[:, known].T, vectors[:, ~known]

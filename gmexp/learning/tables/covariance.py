@@ -3,6 +3,7 @@
 import numpy as np
 
 from gmexp._base.errors import TooLargeError, UnsupportedError, warn
+from gmexp._base.matrices import generalised_inverse
 from gmexp._base.types import Floats
 from gmexp.learning.settings import MOST_INFORMED
 from gmexp.potentials.design import Design
@@ -33,9 +34,7 @@ def inverse_information(
     if information is None:
         learner = Learner(design, NegativeLogLikelihood(form, mu), rows)
         information = learner.information(design.weights, curvature)
-    units = np.outer(*[np.where(curvature > 0, curvature * rows, 1) ** -0.5] * 2)
-    values, vectors = np.linalg.eigh(information * units)
-    known = values > 1e-9
-    if known.sum() < np.count_nonzero(~design.held):
+    inverse, flat = generalised_inverse(information, 1e-9, curvature * rows)
+    if flat.shape[1] > np.count_nonzero(design.held):
         warn("not every weight is identifiable, so this is a pseudo-inverse", UserWarning)
-    return vectors[:, known] / values[known] @ vectors[:, known].T * units
+    return inverse
