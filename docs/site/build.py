@@ -95,7 +95,7 @@ def write_reference():
                 bare = page == "models" or name in api.HANDED or issubclass(value, Exception)
                 lines += class_entry(f"{module}::{name}", value, bare, again)
             elif callable(value):
-                lines += directive(f"autofunction:: {module}::{name}", again)
+                lines += directive(f"autofunction:: {module}::{name}{narrowed(value)}", again)
             seen.add(id(value))
         write(f"reference/{page}.rst", "\n".join(lines))
     return [f"reference/{page}" for page in sections]
@@ -103,15 +103,20 @@ def write_reference():
 
 def class_entry(path, kind, bare, options):
     """A class and its public members, inherited ones too. `bare` hides its constructor."""
-    lines = directive(f"autoclass:: {path}{'()' * bare}", options)
+    lines = directive(f"autoclass:: {path}{'()' if bare else narrowed(kind)}", options)
     for key, signature, member in api.members_of(kind, set()):
         if hasattr(member, "needs"):
             entry = [*directive(f"attribute:: {key}", options), f"   {api.summary(member)}", ""]
         else:
             role = "automethod" if signature else "autoproperty"
-            entry = directive(f"{role}:: {path}.{key}", options)
+            entry = directive(f"{role}:: {path}.{key}{narrowed(member)}", options)
         lines += [f"   {line}" for line in entry]
     return lines
+
+
+def narrowed(value):
+    """The signature, if the reference lists only some of the arguments."""
+    return api.signature(value) if getattr(value, "__qualname__", "") in api.UNLISTED else ""
 
 
 def directive(head, options):

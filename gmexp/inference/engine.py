@@ -48,11 +48,11 @@ class Solution:
 
     @property
     def diagnostics(self) -> dict[str, Any]:
-        """What the method measured of its run, by name."""
+        """A dict of the method's own measurements, such as its number of iterations."""
         return {}
 
     def marginals(self) -> Floats:
-        """Each variable's probabilities, end to end; or real variables' (2, n) means, variances."""
+        """The variables' probabilities in one flat array; if real, (2, n) means and variances."""
         raise self.lacks("marginals")
 
     def statistics(self) -> Floats:

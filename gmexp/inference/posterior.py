@@ -19,7 +19,7 @@ from .engine import Solution
 
 
 class Posterior:
-    """What every method says of its own run. `exact` is False of any approximation."""
+    """The distribution given evidence, from `infer`. `exact` is False if it is approximate."""
 
     _HEADINGS: ClassVar[tuple[str, str]]
 
@@ -34,7 +34,7 @@ class Posterior:
 
     @property
     def log_partition(self) -> float:
-        """The log of the unnormalised mass that agrees with the evidence."""
+        """The log of the sum of the unnormalised probabilities that agree with the evidence."""
         return self._solution.log_partition
 
     @cached_property
@@ -44,7 +44,7 @@ class Posterior:
 
     @property
     def diagnostics(self) -> dict[str, Any]:
-        """What the method measured of its run."""
+        """A dict of the method's own measurements, such as its number of iterations."""
         return self._solution.diagnostics
 
     def modes(self, k: int, *variables: Label) -> list[tuple[dict[Label, Label], float]]:

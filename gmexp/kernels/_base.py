@@ -56,7 +56,7 @@ class Kernel(Parameterized):
         return np.concatenate([self.gram(X[b], X[b]).diagonal() for b in spans(X.shape[0], 64)])
 
     def gradient(self, X: Floats, Z: Floats, weights: Floats) -> Slopes:
-        """Slopes of `sum(weights * gram(X, Z))` in the log of each hyperparameter, and in "Z".
+        """Gradients of `sum(weights * gram(X, Z))`, in each hyperparameter's log and in "Z".
 
         Any that are left out come from central differences.
         """
@@ -101,7 +101,7 @@ class Kernel(Parameterized):
         return self._replace(**changes)
 
     def adjoint(self, X: Any, Z: Any, weights: Any, in_z: bool = False) -> Floats:
-        """The slope of `sum(weights * kernel(X, Z))` in `theta`; then, with `in_z`, in flat `Z`."""
+        """The flat gradient of `sum(weights * kernel(X, Z))` in `theta`, and `Z` if `in_z`."""
         Z, weights = as_points(Z, "Z"), as_finite(weights, "weights")
         X, chosen = self._select(as_points(X), Z)
         if weights.shape != (len(X), len(Z)) or not weights.size:
@@ -114,7 +114,7 @@ class Kernel(Parameterized):
         return _flat([slopes[:count], moves])
 
     def diag_adjoint(self, X: Floats, weights: Floats) -> Floats:
-        """The slope of `weights @ kernel.diag(X)` in `theta`."""
+        """The gradient of `weights @ kernel.diag(X)` in `theta`."""
         blocks = spans(len(X), 128)
         return np.sum([self.adjoint(X[b], X[b], np.diag(weights[b])) for b in blocks], axis=0)
 

@@ -1,4 +1,4 @@
-"""Kernels of the gap between two points. A vector `lengthscale` has one entry a column (ARD)."""
+"""Stationary kernels. A vector `lengthscale` has an entry for each column (ARD)."""
 
 from typing import Any, ClassVar
 
@@ -70,7 +70,7 @@ class _Radial(_Stationary):
         return {"lengthscale": stretch, "variance": total, "Z": in_v / self.lengthscale}
 
     def _embedded_slopes(self, U: Floats, V: Floats, weights: Floats) -> tuple[Any, Floats, Floats]:
-        """`sum(weights * k)`, and its slopes in U and V: each pair pulls along its own gap."""
+        """`sum(weights * k)`, and its gradients in U and V, which sum the pairs' differences."""
         if weights.shape != (len(U), len(V)):
             raise ModelError(f"weights has shape {weights.shape}, for {len(U)} by {len(V)} points")
         pull, total = self._pull(squared_distances(U, V), weights)

@@ -133,7 +133,7 @@ class Likelihood(Parameterized):
         return np.array([self._match(target) for target in mu])
 
     def skew(self, theta: Floats, covariance: Floats) -> Floats:
-        """The (n, p) slopes in `theta` of `sum(hessian(theta) * covariance)`."""
+        """The (n, p) gradients in `theta` of `sum(hessian(theta) * covariance)`."""
         return self._differences(
             lambda near: np.einsum("nab,nab->n", self.hessian(near), covariance), theta
         )

@@ -102,7 +102,7 @@ class FreeNormal(Likelihood):
         return hessian
 
     def skew(self, theta: Floats, covariance: Floats) -> Floats:
-        # The slopes in the mean and the spread of y, carried back through their formulas.
+        # The gradients in the mean and covariance of y, taken to theta by the chain rule.
         (mean, spread), (i, j), d = self.moments(theta), self._pairs, self._size
         linear = self._jacobian(mean)
         forms = -self.information(np.eye(theta.shape[1]))[1]  # each statistic's second derivative

@@ -21,7 +21,7 @@ Content = Literal["real", "label"] | list[Label]  # numbers, any labels, or thes
 
 @dataclass(frozen=True)
 class Description:
-    """What a model says of itself. A field that does not apply keeps its default.
+    """What plots and the command line know of a model. Unused fields keep their defaults.
 
     takes: "evidence" for a joint model, which has `infer`; "series" for a chain of one, which
         has `filter`; "rows" for one that predicts columns

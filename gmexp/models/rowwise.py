@@ -82,7 +82,7 @@ class RowModel(DiscreteModel):
 
     @property
     def n_parameters(self) -> int:
-        """The number of weights that data could tell apart, less those that are fixed."""
+        """The number of free parameters: identifiable weights that are not fixed."""
         form = self._compiled
         count = count_parameters(form, vars(self).get("_seen", {}).get("information"))
         if count is None and (form.blocks or form.likelihoods):
@@ -117,7 +117,7 @@ class RowModel(DiscreteModel):
         method: str = "exact",
         **options: Any,
     ) -> Any:
-        """The posterior given the covariates and observed nodes, which `evidence` both holds."""
+        """The posterior given `evidence`, a dict of the covariates and the observed nodes."""
         queries, form = self._queries(method, options), self._compiled
         given, covariates = dict(by_variable(evidence, "evidence")), form.schema.covariates
         form.schema.check_covariates(given, "the evidence")

@@ -53,7 +53,7 @@ class Family:
                 setattr(cls, hook, getattr(Family, hook))
 
     def factors(self, graph: nx.Graph, states: Mapping[Label, list[Label]]) -> Sequence[Factor]:
-        """What lives on the graph's cliques. `states` has those of each discrete node.
+        """Return the model's list of `Factor`s. `states` has those of each discrete node.
 
         Where a node declares none, a first call shows whether it is real: it is absent from
         `states`, and looking it up gives two stand-ins.
@@ -61,12 +61,12 @@ class Family:
         raise ModelError(f"the family {graph.graph['family']!r} has no `factors` method")
 
     def check(self, graph: nx.Graph) -> None:
-        """Raise `ModelError` for what is wrong already, whether or not the states are known."""
+        """Raise `ModelError` for a fault in the graph. Its states may not be known yet."""
 
     def prepare(
         self, graph: nx.Graph, states: Mapping[Label, list[Label]], sample: Callable[[], Any]
     ) -> Mapping[Label, Mapping[str, Any]]:
-        """Node attributes, by node, that `factors` needs and that a fit first reads off the data.
+        """Return attributes, by node, that `factors` needs and that depend on the data.
 
         `sample()` gives a DataFrame of at most 1,000 of the rows.
         """

@@ -66,7 +66,7 @@ def enumerated_checks(
         assert_allclose(model.expected_statistics(), rises / (2 * STEP), atol=1e-7)
 
     def stationarity(fitted: Any = model, gaps: Gaps | None = None, tol: float = 1e-5) -> None:
-        """The objective has no slope at the weights that the model ends up with."""
+        """The objective's gradient is 0 at the fitted weights."""
         weights = fitted.weights_
         for name in weights:
             for ahead, behind, pull in _moves(declared, weights, name, variance, rng):

@@ -148,6 +148,8 @@ def members_of(kind, seen):
             continue
         shown = shape(kind, key)
         listed = [base for base in kind.__mro__[1:] if base in seen and hasattr(base, key)]
+        if key == "score":  # each kind of estimator has its own measure
+            listed = [base for base in listed if base.score is member]
         if shown is not None and not (listed and shape(listed[0], key) == shown):
             yield key, shown, getattr(kind, key) if shown else member
 

@@ -74,7 +74,7 @@ class GaussianSolution(Solution):
 
     @property
     def log_volume(self) -> float:
-        """The log of the mass, over the density at the mode."""
+        """The log-partition, less the unnormalised log density at the mode."""
         return (np.count_nonzero(self.free) * LOG_TWO_PI - self.log_det) / 2
 
     @property

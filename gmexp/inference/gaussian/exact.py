@@ -127,7 +127,7 @@ class GaussianExact(GaussianEngine):
         counts, log_dets = free.sum(axis=0), np.zeros(block.shape[1])
         if counts.any():
             np.copyto(offsets, 0, where=free)
-            # Rows with the same gaps get the same key, so that they meet and share a factor.
+            # Rows that miss the same values get the same key, so that they share a factor.
             gapped = np.flatnonzero(counts)
             keys = np.sqrt(np.arange(2, len(free) + 2)) @ free
             visits = gapped[np.argsort(keys[gapped])]

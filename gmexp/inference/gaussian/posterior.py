@@ -92,7 +92,7 @@ class GaussianPosterior(Posterior):
     def __init__(
         self, solution: GaussianSolution, variables: RealVariables, normalising: GaussianEngine
     ) -> None:
-        """`normalising` finds the mass with no evidence, if `log_evidence` is asked for."""
+        """`normalising` is the engine for the log-partition that `log_evidence` subtracts."""
         super().__init__(solution, variables.positions, normalising.log_partition)
         self._variables, self._normalising = variables, normalising
 

@@ -55,7 +55,7 @@ class Network:
         raise NotImplementedError
 
     def filled(self, rows: Any, found: Sequence[Values]) -> Any:
-        """The rows with these values in their gaps, as the model's other engines give them."""
+        """The rows with their missing values filled in, as the other engines give them."""
         raise NotImplementedError
 
     def ancestors(self, variables: Iterable[int], known: Container[int] = ()) -> list[int]:

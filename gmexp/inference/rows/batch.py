@@ -1,4 +1,4 @@
-"""A form on some rows: the entries that they need, and the tables that sum out their gaps.
+"""A form on some rows: the entries that they need, and tables to sum out missing values.
 
 All the numbers lie in one flat vector. As `natural` parameters, it has a *case* for each factor,
 row and joint state of the unobserved parents, and the undirected part's tables. `normalise` turns
@@ -121,7 +121,7 @@ class Batch:
 
     wanted: a mask of variables by rows, or by one column.
     pseudo: score each variable of the undirected part given its neighbours, which are observed.
-    merge: let rows with different gaps share a group, which changes no exact result.
+    merge: let rows that miss different values share a group, which changes no exact result.
     skipped: variables whose factors are left out, and -1 for the undirected part.
     """
 

@@ -108,7 +108,7 @@ class Component:
         ) and not self.bases.any()
 
     def on(self, row: MixedRows) -> "Component":
-        """A copy for another single row, which has the same labels and the same gaps."""
+        """A copy for another single row, with the same labels and the same missing values."""
         other = object.__new__(Component)
         vars(other).update(vars(self))
         if all(name in row.columns for name in self.names):

@@ -56,7 +56,7 @@ class RowPosterior(DiscretePosterior):
 
     @property
     def log_partition(self) -> float:
-        """The log of the mass that agrees with the evidence; infinite at a point mass."""
+        """The log-partition with the evidence fixed; infinite at a point mass."""
         if not self._atoms:
             return self._solution.log_partition
         value, is_infinite = settled(

@@ -127,7 +127,7 @@ class RowQueries:
     def completed(self, rows: MixedRows) -> MixedRows:
         """The rows with labels at their joint mode, and then numbers at their means.
 
-        An impossible row keeps its gaps.
+        An impossible row is left as it is.
         """
 
         def task(part: MixedRows) -> np.ndarray:
@@ -151,9 +151,9 @@ class RowQueries:
     def descend(
         self, rows: MixedRows, rng: np.random.Generator | None, where: Any = True
     ) -> MixedRows:
-        """Fill the gaps, each given its parents: with a draw, or with the mode or the mean.
+        """Fill each missing value given its parents: with a draw, or with the mode or the mean.
 
-        A gap that has an observed descendant must be linear Gaussian. Those are filled first.
+        One that has an observed descendant must be linear Gaussian. Those are filled first.
         """
         rows = rows.copy()
         if self.form.gaussian:
@@ -200,7 +200,7 @@ class RowQueries:
         return own[:, 0] + np.einsum("nd,nd->n", own[:, 1:-1], inputs), own[:, -1]
 
     def _fill_inner(self, rows: MixedRows, rng: np.random.Generator | None, chosen: Any) -> None:
-        """Fill the linear Gaussian gaps that have observed descendants, all together."""
+        """Fill the missing linear Gaussians that have observed descendants, all together."""
         is_inner = needed_nodes(self.form, rows.select(chosen)) & (rows.codes[:, chosen] < 0)
         chosen = chosen[is_inner.any(axis=0)]
         for span in spans(len(chosen), BATCH // len(rows.codes) + 1):

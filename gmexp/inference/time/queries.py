@@ -74,7 +74,7 @@ class ChainQueries(RowQueries):
         )
 
     def path(self, rows: MixedRows, rng: np.random.Generator | None) -> MixedRows:
-        """One sequence with its gaps drawn; or with labels' mode, and then numbers' means."""
+        """One sequence completed by a draw; or by the labels' mode, and then the numbers' means."""
         form, rows = self.form, rows.copy()
         labels = [v for v in range(len(form.names)) if v not in form.likelihoods]
         batch = ChainBatch(form, rows, labels, normalised=False)

@@ -30,12 +30,12 @@ from .regression import SingularError, conditional_loss
 
 MOST_DENSE = 2000  # parameters whose Hessian is formed from the whole covariance matrix
 MOST_DIFFERENCED = 50  # weights whose Hessian is formed from gradients
-MOST_LOANS = 100  # rounds in the search for a positive definite start
+MOST_RIDGES = 100  # rounds in the search for a positive definite start
 
 
 @dataclass
 class MomentMatching:
-    """Of a form to some statistics: through an `engine`, or each variable given its `inputs`.
+    """Fits a form to statistics: through an `engine`, or each variable given its `inputs`.
 
     A point of the search stands for `weights = basis @ point + base`. The parameters that it gives
     are `matrix @ point + offset`; those of `inputs` are at `places` among them.
@@ -104,7 +104,7 @@ class MomentMatching:
         return (2 * away - self.basis @ (away / self.scales)) / self.scales
 
     def _hessian(self, point: Floats, slope: Callable[[Floats], Floats] | None = None) -> Floats:
-        """Of the objective, or the derivative of another `slope`."""
+        """The objective's Hessian; or the Jacobian of `slope`, which is another gradient."""
         if slope is None and self._has_dense_fisher:
             hessian = self.matrix.T @ (self.matrix.T @ self._fisher(point)).T
             if self.prior is not None:
@@ -183,29 +183,29 @@ class MomentMatching:
 
     def _enter_domain(self, point: Floats, independent: Floats) -> Floats:
         """Find a positive definite start: add a ridge to the precision, and shrink it to 0."""
-        lender, pairs = copy(self), self.target.pairs
-        lender.prior = None
+        ridged, pairs = copy(self), self.target.pairs
+        ridged.prior = None
 
-        def lends(loan: float) -> bool:
-            lender.offset = self.offset + loan * independent
-            # Aiming at this precision keeps the weights a few loans from the edge, if they can be.
-            aim = 4 * len(self.units) * loan
-            lender.target = replace(self.target, products=(pairs[0] == pairs[1]) / aim)
-            return lender.objective(point)[0] < np.inf
+        def is_definite_with(ridge: float) -> bool:
+            ridged.offset = self.offset + ridge * independent
+            # A target of this precision draws the weights a few ridges inside the domain.
+            aim = 4 * len(self.units) * ridge
+            ridged.target = replace(self.target, products=(pairs[0] == pairs[1]) / aim)
+            return ridged.objective(point)[0] < np.inf
 
-        loan = next(filter(lends, 4.0 ** np.arange(200)), None)
-        for _ in range(MOST_LOANS):
-            if loan is None:
+        ridge = next(filter(is_definite_with, 4.0 ** np.arange(200)), None)
+        for _ in range(MOST_RIDGES):
+            if ridge is None:
                 break
-            step = Newton(lender._newton_step)
-            point = minimize(lender.objective, point, step, tol=0, max_iter=5, title=None)[0]
+            step = Newton(ridged._newton_step)
+            point = minimize(ridged.objective, point, step, tol=0, max_iter=5, title=None)[0]
             if self.objective(point)[0] < np.inf:
                 return point
-            loan = next(filter(lends, loan * (1 - 0.5 ** np.arange(1, 20))), None)
+            ridge = next(filter(is_definite_with, ridge * (1 - 0.5 ** np.arange(1, 20))), None)
         raise ModelError("no weights were found at which the precision is positive definite")
 
     def _refuse_unbounded(self, point: Floats) -> None:
-        """Where a variance collapses the gradient fades, but scaling up still gains a half."""
+        """Raise SingularError if a variance is collapsing, which a small gradient can hide."""
         n = len(self.units)
         precisions = -2 * (self.matrix @ point + self.offset)[n : 2 * n]
         if precisions.max(initial=0) > 1e5 and point @ self.objective(point)[1] < -0.1:
@@ -216,7 +216,7 @@ class MomentMatching:
 
 
 def _units(scatter: Scatter) -> Floats:
-    """The deviations. Few rows tell little, and tied weights may be fitted to only one."""
+    """The standard deviations, with a pooled one for each variable that is constant."""
     variances = scatter.products[: len(scatter.mean)] / scatter.weight
     if variances.all():
         return np.sqrt(variances)

@@ -211,7 +211,7 @@ class GaussianFit:
         return best._replace(results=results)
 
     def _as_if_seen(self, conjugate: Conjugate, shards: Shards, best: Estimate) -> dict[str, Any]:
-        """Cheeseman and Stutz: update by the expected statistics, less what seeing them adds."""
+        """The conjugate update by expected statistics, with Cheeseman and Stutz's evidence."""
         total, scatter = self._expected(shards, best)
         results = self._update(conjugate, scatter).results
         loss, _ = conditional_loss(conjugate.dag, self.form.forward(best.weights), scatter)
@@ -231,7 +231,7 @@ class GaussianFit:
         return float(np.sum((weights - self.prior.location) ** 2 / self.prior.variance)) / 2
 
     def _starts(self, shards: Shards, weight: float) -> Iterator[Estimate]:
-        """The current weights, or else independence; which a hidden variable would never leave."""
+        """The current weights, or independence, with random correlations for hidden variables."""
         form, pattern, rng = self.form, self.form.pattern, generator(self.settings.seed)
         mean = np.zeros(pattern.n)
         for _ in range(2):  # the second pass is about the mean, and so is accurate
@@ -260,7 +260,7 @@ class GaussianFit:
             yield self.maximize(guess, form.weights, inner=True)
 
     def _observed_covariance(self, shards: Shards, estimate: Estimate) -> tuple[Floats, bool]:
-        """The rows' slope is that of the statistics that they lead the model to expect."""
+        """Invert the observed information. By Fisher's identity, an E step gives the gradient."""
         plain = GaussianFit(self.form, replace(self.settings, prior=None))
         centre = plain.matching(self._expected(shards, estimate)[1])
 

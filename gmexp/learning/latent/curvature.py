@@ -30,7 +30,7 @@ class Curvature:
         raise NotImplementedError
 
     def spread(self) -> Floats:
-        """(n, r, r) covariances at the training points: twice the slope of `volume` in `W`."""
+        """(n, r, r) covariances at the training points: twice the gradient of `volume` in `W`."""
         raise NotImplementedError
 
     def slopes(self, alpha: Floats, shift: Floats, in_points: bool) -> list[Floats]:

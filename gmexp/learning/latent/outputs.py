@@ -93,7 +93,7 @@ class _Outputs(Conditioned):
         raise NotImplementedError
 
     def _slopes(self, in_kernel: Floats, in_root: Floats, in_log: Floats, in_z: Floats) -> Slopes:
-        """Carry the slopes in `root` and in the log of `noise` back through the floor."""
+        """The hyperparameters' gradients, from those in `root` and in the log of `noise`."""
         in_least = in_log * (self.least / self.noise) ** 2  # in its log
         each = np.full(len(self.variances), in_least.sum() / (self.variances.sum() or 1))
         in_kernel = in_kernel + self.kernel.diag_adjoint(self.data.X, each)

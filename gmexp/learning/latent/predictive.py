@@ -23,7 +23,9 @@ REACH = 7.0  # standard deviations that the nodes of a precision cover
 
 
 class Predictive:
-    """The mixture for n rows, from (n, p) means and (n, p, p) covariances.
+    """The distribution of y in n rows, where the natural parameters are normally distributed.
+
+    They have the (n, p) `mean` and the (n, p, p) `covariance`.
 
     `anchor` is a point well inside the domain, and `max_variance` bounds a free normal variance.
     """
@@ -56,7 +58,7 @@ class Predictive:
         return self.anchor + low[..., None] * gap
 
     def expected_statistics(self) -> Floats:
-        """(n, p): for classes, their probabilities."""
+        """The (n, p) expected statistics: for classes, their probabilities."""
         nodes, weights = self._mixture
         mu = self.likelihood.log_partition(_rows(nodes))[1]
         return np.einsum("ns,nsp->np", weights, mu.reshape(nodes.shape))
@@ -86,7 +88,7 @@ class Predictive:
         return logsumexp(terms + log_weights, axis=1) + self.likelihood.log_base(y)
 
     def quantiles(self, levels: Floats) -> Floats:
-        """(n, len(levels), d), from draws."""
+        """The (n, len(levels), d) quantiles of each entry of y, estimated from draws."""
         draws = map(self._draws, range(len(self.mean)))
         return np.array([np.quantile(y, levels, axis=0, method="inverted_cdf") for y in draws])
 

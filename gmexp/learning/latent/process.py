@@ -36,7 +36,7 @@ class Process:
     row_noise: Floats | None = None  # (n,)
 
     def __post_init__(self) -> None:
-        """A process may come from a file."""
+        """Check the shapes, since a process may come from a file."""
         p, r = len(self.likelihood.bounds), sum(self.counts)
         shapes = np.shape(self.mean), np.shape(self.loadings), len(self.kernels)
         if shapes != ((p,), (p, r), len(self.counts)) or not np.isfinite(self.loadings).all():
@@ -98,7 +98,7 @@ class TrainingRows(NamedTuple):
 
 
 class Slopes(NamedTuple):
-    """Of the log evidence. `points` is empty unless it was asked for."""
+    """Gradients of the log evidence. `points` is empty unless it was asked for."""
 
     kernels: list[Floats]  # in each one's `theta`
     mean: Floats

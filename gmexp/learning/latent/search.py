@@ -135,7 +135,7 @@ class Search:
         def steepest(_: Floats, gradient: Floats) -> float:
             """Zero once rounding hides any gain, unless the user has set `tol`."""
             size = float(np.maximum.reduce(abs(gradient), None, initial=0))
-            # Loadings are stiff, so slopes in them outlast any gain by a quarter of the steps.
+            # The gradient in the loadings stays large for many steps after the last real gain.
             settled = self.idle >= SETTLED or ("loadings" in self.places and self.gain < NEGLIGIBLE)
             return 0 if settled and size < 20 * tol and tuning.tol is None else size
 

@@ -23,8 +23,8 @@ class Tuning:
     `bounds` maps names to (low, high). `priors` maps them to a `Gamma` of the value, or a `Normal`
     of its log. A name is "noise", or is from the kernel's `get_params`, where "variance" stands for
     that of every part. The noise that they describe is `noise_unit` times the likelihood's.
-    `n_restarts` more searches start at random. Each stops after `max_iter` steps, or when no slope
-    is above `tol`; None suits the number of rows.
+    `n_restarts` more searches start at random. Each stops after `max_iter` steps, or when the
+    gradient is within `tol`; None suits the number of rows.
     """
 
     bounds: Mapping[str, Any] | None = None

@@ -31,7 +31,7 @@ from .shard import RowShard
 MOST_EXPLICIT, MOST_SMOOTH = 500, 320  # leading coordinates of each kind
 WORK = 2**27  # multiplications in one Hessian, roughly
 FLAT = 1e-13  # the relative curvature that rounding cannot tell from none
-LEVEL = 1e-14  # likewise the slope, for each root of the rows' weight
+LEVEL = 1e-14  # likewise for the gradient, times the square root of the rows' weight
 
 
 class Smooth(NamedTuple):
@@ -137,7 +137,7 @@ def _thinned(weights: Floats, most: int) -> tuple[Offsets, Floats]:
 
 
 def _jacobian(diagonal: Floats, pilot: Piece, rows: Any, each: Floats, at: Coordinates) -> Floats:
-    """The slopes of some cases' entries in the leading coordinates. It adds to `diagonal` too.
+    """The Jacobian of some cases' entries in the leading coordinates. It adds to `diagonal` too.
 
     `rows` map the scores to those entries, and the cases' own Hessians are `each`.
     """
@@ -205,7 +205,7 @@ class Preconditioner:
         self.root = basis @ vectors / np.sqrt(np.where(self.flat, 1 / FLAT, values))
 
     def flat_slope(self, gradient: Floats) -> float:
-        """The steepest slope along a direction that seems flat. If it truly is, there is none."""
+        """The largest derivative along a direction with no curvature; 0 if it is truly flat."""
         return float(abs(self._slopes(gradient) @ self.root[:, self.flat]).max(initial=0))
 
     def _slopes(self, vector: Floats) -> Floats:
@@ -260,7 +260,7 @@ class Steps(LBFGS):
         return found
 
     def doubts(self, weight: float) -> bool:
-        """Whether the last gradient, of rows with this weight, has a slope where none should be."""
+        """Whether the last gradient, of rows of this weight, is not 0 along a flat direction."""
         assert isinstance(self.scales, Preconditioner)
         return self.scales.flat_slope(self.gradient) > LEVEL * weight**0.5
 

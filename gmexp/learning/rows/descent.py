@@ -100,7 +100,7 @@ class Problem:
         if opened:
             self.precision[:n], self.location[:n] = training.priors.on_weights(self.design)
         self.has_gaps = bool(training.hidden[list(self.form.scope_of(factors))].any())
-        # Where there are gaps, a given zero is part of the model. Elsewhere the data decide.
+        # With missing values, a given zero is part of the model. Otherwise the data decide.
         self.zeros = self.moving[:n] & (self.design.weights == -np.inf) & (self.precision[:n] == 0)
         self.zeros &= self.has_gaps
         self.moving[:n] &= ~self.zeros
@@ -201,7 +201,7 @@ class Problem:
     def _rank(self, point: Point, places: Offsets) -> int | None:
         """How many of these weights the rows tell apart; None if the Hessian cannot say."""
         flat, weights = generalised_inverse(self._hessian[0])[1], point.weights.copy()
-        if flat.size:  # or so it seems to a sample, or to rounding: go far along it, on all rows
+        if flat.size:  # sampling or rounding may mislead, so test a long step on all rows
             before = self._loss(point, None, weights)[0]
             weights[places] += 1e4 * flat @ np.random.default_rng(0).normal(size=flat.shape[1])
             if not abs(self._loss(point, None, weights)[0] - before) <= 1e-11 * abs(before):

@@ -130,7 +130,7 @@ class RowFit:
         plain = [own for name, own in owners.items() if name not in shared and self._is_table(own)]
         tables = [local for own in plain for local in own]
         nodes = [TableNode(form, own[0], priors) for own in plain]
-        # Where only descent meets the same gaps, it is faster to let it move the tables too.
+        # If descent must sum out the same missing values, it is faster to let it move tables too.
         by_em = not self.gapped - {local.variable for local in tables} or bool(
             self.gapped & form.gaussian
         )
@@ -247,7 +247,7 @@ class RowFit:
         self.weights.update({node.name: named[node.name] for node in self.closed})
         self.weights.update(problem.named(point))
         for node in self.closed:
-            # One sequence has one first step, which is no news.
+            # A sequence has only one first step, so too few rows for it deserve no warning.
             for doubt in node.doubts if node.local.variable not in self.form.initial else ():
                 warn(doubt, UserWarning)
         self.results.setdefault("_seen", {}).update(
@@ -263,7 +263,7 @@ class RowFit:
                 node: posterior for node, (posterior, _) in updated.items()
             }
             self.results["_had_gaps"] = problem.has_gaps
-        if is_bayesian:  # with gaps, as if the statistics were seen, less what seeing them adds
+        if is_bayesian:  # with missing values, Cheeseman and Stutz's approximation
             evidence = sum(evidence for _, evidence in updated.values())
             self.results[EVIDENCE] = float(evidence + self._loss(seen, point) - value)
         return report
@@ -342,7 +342,7 @@ class RowFit:
         return restarts.best([run, best_of(free)])
 
     def _starts(self, problem: Problem, given: Point, unknown: Point) -> Iterator[Point]:
-        """The closed forms of a sample whose gaps are guessed, for the parameters not given."""
+        """For the parameters not given, closed forms on a sample that is completed by guesses."""
         sample = max(self.training.rows.gather(opening, SAMPLE), key=len)
         skipped = set(range(-1, len(self.form.names))) - self.counted
         while True:

@@ -1,4 +1,4 @@
-"""Complete rows from which EM can start: the gaps filled so that hidden nodes differ."""
+"""Complete rows from which EM can start: missing values are guessed, so hidden nodes differ."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from gmexp.potentials.form import Form
 
 
 def guessed(form: Form, sample: MixedRows, rng: np.random.Generator) -> MixedRows:
-    """A copy in which a gap takes another row's value.
+    """A copy in which each missing value is taken from another row.
 
     A node that no row observes follows its children: a label is a cluster of them, and a number
     is a random blend. Children come first, so that this reaches up through hidden layers.

@@ -32,7 +32,7 @@ class At(NamedTuple):
 
 
 class Scoring(NamedTuple):
-    """How rows are scored: the method that sums out gaps, or by pseudolikelihood."""
+    """How rows are scored: the method that sums out missing values, or by pseudolikelihood."""
 
     method: str
     options: Mapping[str, Any]
@@ -136,7 +136,7 @@ class Piece:
     def expected(self, at: At, scoring: Scoring) -> tuple[Any, ...]:
         """The loss, the expected counts in the design's tables, and each regression's moments.
 
-        Where there are no gaps, the parameters may be unknown, and the loss is then NaN.
+        Where no value is missing, the parameters may be unknown, and the loss is then NaN.
         """
         batch, regressions = self.batch, self.batch.form.regressions
         if not self.has_gaps and np.isnan(at.vector).all() and np.isnan(at.regressions).all():

@@ -60,7 +60,7 @@ def statistics_of(rows: MixedRows, form: Form, variable: int) -> tuple[Floats]:
 
 @dataclass
 class RowShard:
-    """Rows in pieces, and a `pilot` of a few, with their gaps filled at random, for curvature."""
+    """Rows in pieces, and a small `pilot`, completed at random, for the curvature."""
 
     pieces: Sequence[Piece]
     pilot: Piece | None

@@ -23,7 +23,7 @@ MOST_SWEEPS = 1000
 
 
 class GraphicalLasso(Lasso):
-    """For numbers. The penalty is on each entry of the precision of the standardised columns.
+    """The `Lasso` for numbers, which penalises the standardised columns' precision matrix.
 
     The diagonal has none. Missing cells enter by their expected statistics.
     """

@@ -34,7 +34,7 @@ MOST_ITERATIONS = 2000
 
 
 class GroupLasso(Lasso):
-    """For labels. The loss is half the negative log-pseudolikelihood, which has each edge twice.
+    """The `Lasso` for labels, on half the negative log-pseudolikelihood.
 
     An edge's penalty multiplies the norm of its weights, and the root of their number. Missing
     cells are drawn by Gibbs sampling.

@@ -18,7 +18,7 @@ from .scores import Criterion, FunctionScore, regression_score, table_score
 def mixed_score(
     columns: Columns, criterion: Criterion, rest: Callable[[Columns, Criterion], Callable]
 ) -> Score:
-    """For labels and numbers: tables, and a regression in each state of a number's labels.
+    """A `local_score` for labels and numbers together, as `mixed_dag` models them.
 
     `rest` is the `local_score` of a label that has a real parent. No value may be missing.
     """

@@ -25,7 +25,7 @@ MOST_REAL_PARENTS = 200
 
 @dataclass(frozen=True)
 class Criterion:
-    """`name` is the score's. `penalty` multiplies that of BIC or AIC.
+    """The score that a search maximises, by `name`. `penalty` scales that of BIC or AIC.
 
     `ess` is the number of rows that the prior of BDeu, or that on the mean in BGe, is worth.
     """
@@ -77,7 +77,7 @@ class FunctionScore(Score):
 
 
 def table_score(columns: Columns, criterion: Criterion) -> Score:
-    """For labels, with a table at each node. No value may be missing."""
+    """A `local_score` for labels, with a table at each node. No value may be missing."""
     cards = [len(columns.labels[name]) for name in columns.names]
     if max(cards) > MOST_STATES:
         raise TooLargeError(
@@ -113,7 +113,7 @@ def _merged(codes: np.ndarray) -> tuple[np.ndarray, Floats]:
 
 
 def regression_score(columns: Columns, criterion: Criterion) -> Score:
-    """For numbers, with a linear regression at each node. No value may be missing.
+    """A `local_score` for numbers, with a regression at each node. No value may be missing.
 
     BGe is that of Kuipers, Moffa and Heckerman (2014), with its prior about the columns' means.
     """

@@ -188,7 +188,7 @@ class DiscreteFit:
         )
         results: dict[str, Any] = {"fit_report_": report.scaled(self.rows)}
         results |= self._seen(self.rows * best[1])
-        if self.prior is not None:  # as if the expected counts were seen, less what seeing adds
+        if self.prior is not None:  # Cheeseman and Stutz's approximation
             mass, observed = self.loss.clamped(theta := self._theta(weights), whole=True)
             correction = self.rows * (mass - weighted_sum(observed, theta))
             results.update(self._bayes(self.rows * observed, theta, correction), _had_gaps=True)

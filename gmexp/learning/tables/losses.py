@@ -34,7 +34,7 @@ class NegativeLogLikelihood:
         self.unconverged = False  # whether inference was, at the last call
 
     def clamped(self, theta: Floats, whole: bool = False) -> tuple[float, Floats]:
-        """The mean log mass of a row, and the mean of its statistics; see `TableShard.expected`."""
+        """The rows' mean unnormalised log-likelihood, and their mean expected statistics."""
         if not isinstance(self.data, Shards):
             self.unconverged = False
             return weighted_sum(self.data, theta), self.data

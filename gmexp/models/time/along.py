@@ -288,7 +288,7 @@ class Along:
 
 
 class OnlineFilter:
-    """One variable's distribution as rows come. In a DAG, `log_prob` is theirs so far."""
+    """Filters one variable as rows arrive. In a DAG, `log_prob` is that of the rows so far."""
 
     def __init__(self, along: Along, v: Label, swarm: Particles | None) -> None:
         self._along, self._name, self._swarm = along, v, swarm
@@ -298,7 +298,7 @@ class OnlineFilter:
         self.log_prob = np.nan if along.form.field_variables else 0.0
 
     def update(self, row: Mapping[Label, Any] | pd.DataFrame) -> Any:
-        """Take in a row, and return a Series; or a DataFrame of rows, and return one.
+        """Return the distribution given one more row, as a Series; for a DataFrame, one a row.
 
         A row that is refused leaves the filter as it was.
         """

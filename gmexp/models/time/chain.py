@@ -103,7 +103,7 @@ class ChainModel(Model):
 
     @property
     def log_marginal_likelihood_(self) -> float:
-        """After a fit in which each node had a conjugate prior."""
+        """The log marginal likelihood, after a fit in which each node had a conjugate prior."""
         return self._one_step.log_marginal_likelihood_
 
     def fit(
@@ -142,20 +142,21 @@ class ChainModel(Model):
         return self
 
     def filter(self, sequence: Any, v: Label, **options: Any) -> pd.DataFrame:
-        """`v` at each step, given the steps so far.
+        """The distribution of `v` at each step, given the steps up to and including that one.
 
         The result has the sequence's index, and a column for each state, or `mean` and `variance`.
         """
         return self._along.beliefs(as_sequence(sequence), self._checked(v), False, **options)
 
     def smooth(self, sequence: Any, v: Label, **options: Any) -> pd.DataFrame:
-        """As `filter`, given the whole sequence."""
+        """The distribution of `v` at each step, given the whole sequence. See `filter`."""
         return self._along.beliefs(as_sequence(sequence), self._checked(v), True, **options)
 
     def forecast(self, sequence: Any, v: Label, steps: Any, **options: Any) -> pd.DataFrame:
-        """As `filter`, for the next `steps`: a number, or a frame of what is known of them.
+        """The distribution of `v` at each of the next `steps`. See `filter`.
 
-        A model with covariates needs the frame. A regular index is continued.
+        `steps` is a number, or a frame of what is known of them, which a model with covariates
+        needs. A regular index is continued.
         """
         past = as_sequence(sequence)
         if isinstance(steps, pd.DataFrame):
@@ -222,7 +223,7 @@ class ChainModel(Model):
         return self._family.build(unrolled_graph(self._graph, n))
 
     def cpd(self, v: Label) -> pd.DataFrame:
-        """As a joint model's: `v` given its parents in a step, or a lag before the first step."""
+        """The distribution of `v` given its parents; of a lag, its initial distribution."""
         return self._as_declared.cpd(v)
 
     def summary(self) -> str:

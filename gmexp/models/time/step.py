@@ -57,7 +57,7 @@ class StepModel(RowModel):
         try:
             return super()._learn(frames, settings, shards)
         except (SwitchingError, TooLargeError) as error:
-            try:  # where gaps are few, the unrolled model is narrow
+            try:  # where few values are missing, the unrolled model is narrow
                 return fit_unrolled(self._family.family, self._graph, self.inputs, frames, settings)  # type: ignore[attr-defined]
             except TooLargeError:
                 raise type(error)(f"{error}, so this model cannot be fitted exactly") from None

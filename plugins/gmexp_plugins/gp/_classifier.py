@@ -66,7 +66,7 @@ class GPClassifier(ClassifierMixin, GP):
         return self
 
     def predict_proba(self, X: Any) -> Floats:
-        """Rows by `classes_`."""
+        """The (n, classes) probabilities, in the order of `classes_`."""
         return self._ask(self._read(X), lambda predictive, _: predictive.expected_statistics())
 
     def predict(self, X: Any) -> Any:  # type: ignore[override]
@@ -75,7 +75,7 @@ class GPClassifier(ClassifierMixin, GP):
         return self.classes_[likeliest]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The share of rows that are predicted rightly, whatever the labels' types."""
+        """Return the accuracy, weighted by `sample_weight`, whatever the labels' types."""
         predicted = self.predict_proba(X).argmax(axis=1)
         given = by_row(y, "y", X)
         y, known = read_labels(given, len(predicted)), Labels(self.classes_, "y").codes

@@ -74,7 +74,7 @@ class GP(AddedOptions, Estimator):
 
     `bounds` maps hyperparameters' names to (low, high), and `priors` to a `Gamma` of the value or
     a `Normal` of its log. `n_restarts_optimizer` more searches start at random. A search stops
-    after `max_iter` steps, or when no slope of the evidence is above `tol`. `n_jobs` is the most
+    after `max_iter` steps, or when the evidence's gradient is within `tol`. `n_jobs` is the most
     threads to use.
     """
 
@@ -119,7 +119,7 @@ class GP(AddedOptions, Estimator):
 
     @n_iter_.setter
     def n_iter_(self, count: int) -> None:
-        vars(self)["n_iter_"] = count  # an older subclass may keep a count of its own
+        self.__dict__["n_iter_"] = count  # an older subclass may keep a count of its own
 
     @property
     def kernel_(self) -> Kernel:
@@ -128,7 +128,7 @@ class GP(AddedOptions, Estimator):
 
     @property
     def inducing_points_(self) -> Floats | None:
-        """None if the kernel is exact."""
+        """The (m, d) inducing points, or None if the kernel is exact."""
         return self._process.points
 
     @property

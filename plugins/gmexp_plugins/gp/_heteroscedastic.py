@@ -25,7 +25,7 @@ PREFIX = "noise_kernel__"
 
 
 class HeteroscedasticGPRegressor(Regressor):
-    """The convex model with statistics y and y y', for numbers or for vectors.
+    """Regression of numbers or vectors whose noise varies with X. The statistics are y and y y'.
 
     It is fitted to the standardised residuals of a `GPRegressor` for each column of y. `kernel` is
     the prior of that mean, and then of the first natural parameter, which corrects it.

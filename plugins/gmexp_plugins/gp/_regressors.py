@@ -63,7 +63,7 @@ class GPRegressor(SeveralOutputs):
         self.normalize_y, self.n_inducing, self.random_state = normalize_y, n_inducing, random_state
 
     def fit(self, X: Any, y: Any, alpha: Any = None) -> Self:
-        """`alpha`, the known noise variance of each row, replaces the constructor's."""
+        """Fit to X and y. `alpha`, each row's known noise variance, replaces the constructor's."""
         return self._fit(X, y, alpha=self._option("alpha") if alpha is None else alpha)
 
     def partial_fit(self, X: Any, y: Any, alpha: Any = None) -> Self:
@@ -183,7 +183,7 @@ class PoissonGPRegressor(Regressor):
         self.n_inducing, self.predictive, self.random_state = n_inducing, predictive, random_state
 
     def fit(self, X: Any, y: Any, exposure: Any = None) -> Self:
-        """`exposure` is the time or area over which each row was counted."""
+        """Fit to counts. `exposure` is the time or area over which each row was counted."""
         return self._fit(X, y, exposure)
 
     def partial_fit(self, X: Any, y: Any, exposure: Any = None) -> Self:

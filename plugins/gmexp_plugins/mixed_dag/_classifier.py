@@ -81,7 +81,7 @@ class BayesianNetworkClassifier(ClassifierMixin, Estimator):
         return self
 
     def predict_proba(self, X: Any) -> NDArray[np.float64]:
-        """Rows by `classes_`, with missing values summed or integrated out."""
+        """The (n, classes) probabilities, with missing values summed or integrated out."""
         self.check_fitted()
         table, states = read_table(self, X, fitting=False), self.model_.states
         columns: dict[str, Any] = {self.target_: np.full(len(table), np.nan)}
