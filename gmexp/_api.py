@@ -6,9 +6,11 @@ from typing import Any
 import networkx as nx
 
 from gmexp._base import registry
+from gmexp._base.collector import collector_paused
 from gmexp._base.errors import ModelError, listing
 from gmexp.formats import native
 from gmexp.formats.disk import suffix
+from gmexp.models.joint import pack_graph
 from gmexp.plugin.attributes import warn_of_ignored
 from gmexp.structure.graphs import copy_graph
 from gmexp.structure.template import STEP, complete, is_template
@@ -23,7 +25,8 @@ def compile(graph: nx.Graph, family: str | None = None, **options: Any) -> Any:
         raise ModelError(f"a model needs a networkx Graph or DiGraph, not a {type(graph).__name__}")
     holder = nx.Graph()  # options may be arrays too, which the caller may go on to change
     holder.graph.update(options)
-    return _build(copy_graph(graph), family, copy_graph(holder).graph if options else {})
+    with collector_paused():
+        return _build(copy_graph(graph), family, copy_graph(holder).graph if options else {})
 
 
 def load(path: str | PathLike[str], *, encoding: str | None = None) -> Any:
@@ -84,4 +87,5 @@ def _build(graph: nx.Graph, name: str | None, options: dict[str, Any]) -> Any:
             raise ModelError(f"{name} has no option {option!r}; {known or 'it takes none'}")
     graph.graph.update(options, family=name)
     warn_of_ignored(family, graph)
-    return family.build(graph)
+    pack_graph(model := family.build(graph))
+    return model

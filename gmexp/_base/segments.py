@@ -1,5 +1,7 @@
 """Lists of lists held as flat arrays: `starts[k]:starts[k + 1]` is segment k."""
 
+from collections.abc import Iterable, Iterator
+from itertools import islice, repeat
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,11 @@ def starts_of(lengths: ArrayLike) -> Offsets:
     starts = np.zeros(len(lengths) + 1, np.int64)
     lengths.cumsum(out=starts[1:])
     return starts
+
+
+def split(items: Iterable[Any], lengths: Iterable[int], kind: type = tuple) -> Iterator[Any]:
+    """Consecutive segments of Python objects, each as a `kind`."""
+    return map(kind, map(islice, repeat(iter(items)), lengths))
 
 
 def over_segments(ufunc: np.ufunc, values: np.ndarray, starts: Offsets, empty: Any = None) -> Any:

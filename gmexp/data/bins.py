@@ -1,7 +1,7 @@
 """Variables whose data are numbers, and whose states are the bins that those fall in."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from numbers import Integral, Number
 from typing import Any
@@ -15,9 +15,10 @@ from gmexp._base.types import Codes, Floats, Label
 
 from .cells import STRICT, is_missing, read_cells
 from .frames import Frame
-from .labels import Labels, Place, as_series, row_at
+from .labels import PLAIN, Labels, Place, as_series, row_at
 from .shards import Shards
 
+_LISTS = frozenset({list, tuple, range})
 _INTERVAL = re.compile(r"[\[(](-?inf|[-+.\de]+), (inf|[-+.\de]+)[\])]")
 
 
@@ -71,6 +72,39 @@ def labels_of(node: Label, attributes: dict[str, Any]) -> Labels | None:
             "none. A list of edges includes both outer ones"
         )
     return None if labels is None else Bins(labels.values, edges, owner)
+
+
+class NodeLabels(Mapping[Label, Labels]):
+    """The encoder of each node that declares its states, which become a list on the node.
+
+    Many nodes have the same plain `states`. Those are checked once, and encoders wait until used.
+    """
+
+    def __init__(self, nodes: Iterable[tuple[Label, dict[str, Any]]]) -> None:
+        self.states: dict[Label, tuple[Label, ...]] = {}
+        self._made: dict[Label, Labels] = {}
+        checked: dict[Any, tuple[Label, ...]] = {}
+        for node, attributes in nodes:
+            given, key = attributes.get("states"), None
+            if type(given) in _LISTS and "bins" not in attributes:
+                key = tuple(given) if PLAIN.issuperset(map(type, given)) else None
+            if key is None or (values := checked.get(key)) is None:
+                if (labels := labels_of(node, attributes)) is None:
+                    continue
+                self._made[node] = labels
+                values = checked[key] = labels.values
+            self.states[node], attributes["states"] = values, [*values]
+
+    def __getitem__(self, node: Label) -> Labels:
+        if node not in self._made:
+            self._made[node] = Labels(list(self.states[node]), repr(node))
+        return self._made[node]
+
+    def __iter__(self) -> Iterator[Label]:
+        return iter(self.states)
+
+    def __len__(self) -> int:
+        return len(self.states)
 
 
 def unlearnt_bins(nodes: Mapping[Label, Any], labels: Mapping[Label, Labels]) -> dict[Label, int]:

@@ -16,7 +16,7 @@ from gmexp._core.features.columns import translate
 
 from .cells import is_missing, unmasked
 
-_PLAIN = frozenset({str, int})  # whose values, unlike 1 and True, are equal only within a type
+PLAIN = frozenset({str, int})  # whose values, unlike 1 and True, are equal only within a type
 Place = Callable[[int], str]  # says where a position is, for an error
 _NUMPY_TIMES = (np.datetime64, np.timedelta64)
 
@@ -66,7 +66,7 @@ class Labels:
     def __init__(self, values: Iterable[Label], owner: str) -> None:
         """`owner` is how errors name the variable."""
         self.owner = owner
-        if type(values) is list and len(values) <= 64 and _PLAIN.issuperset(map(type, values)):
+        if type(values) is list and len(values) <= 64 and PLAIN.issuperset(map(type, values)):
             self.values, self.codes = _numbered(tuple(values))
             if 0 < len(values) == len(self.codes):
                 return

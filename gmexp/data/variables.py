@@ -12,6 +12,7 @@ from gmexp._base.errors import DataError, listing
 from gmexp._base.segments import starts_of
 from gmexp._base.types import Codes, Floats, Label
 
+from .bins import NodeLabels
 from .cells import read_cells
 from .frames import Frame, frame_of
 from .labels import Labels
@@ -24,12 +25,26 @@ class Variables:
     An engine may have `n_auxiliary` more after them, which are never observed or reported.
     """
 
-    def __init__(self, labels: Mapping[Label, Labels], n_auxiliary: int = 0) -> None:
-        self.n_auxiliary = n_auxiliary
-        self.names, self.labels = list(labels), list(labels.values())
-        self.positions = {name: position for position, name in enumerate(labels)}
-        self.cards = np.array([len(states.values) for states in self.labels], np.int64)
+    def __init__(
+        self,
+        labels: Mapping[Label, Labels],
+        n_auxiliary: int = 0,
+        positions: dict[Label, int] | None = None,
+    ) -> None:
+        """`positions` numbers the variables, if the caller has that."""
+        self.by_name, self.names, self.n_auxiliary = labels, list(labels), n_auxiliary
+        self.positions = positions or {name: position for position, name in enumerate(labels)}
+        states = labels.states if isinstance(labels, NodeLabels) else labels
+        self.cards = np.fromiter(map(len, states.values()), np.int64)
         self.starts = starts_of(self.cards)
+
+    @cached_property
+    def labels(self) -> list[Labels]:
+        return list(self.by_name.values())
+
+    def labels_at(self, position: int) -> Labels:
+        """`labels[position]`, without making those of the other variables."""
+        return self.by_name[self.names[position]]
 
     @cached_property
     def spans(self) -> list[slice]:
@@ -41,7 +56,7 @@ class Variables:
         codes = np.full(len(self.names) + self.n_auxiliary, -1, np.int32)
         for variable, value in by_variable(values, name):
             position = position_of(variable, self.positions)
-            codes[position] = self.labels[position].code(value)
+            codes[position] = self.labels_at(position).code(value)
         return codes
 
     def soft_evidence(self, likelihood: Any) -> dict[int, Floats]:
@@ -49,7 +64,7 @@ class Variables:
         found = {}
         for variable, given in by_variable(likelihood, "likelihood"):
             position = position_of(variable, self.positions)
-            labels, weights = self.labels[position], given
+            labels, weights = self.labels_at(position), given
             if hasattr(given, "items"):
                 by_code = {labels.code(state): weight for state, weight in given.items()}
                 weights = [by_code.get(code, np.nan) for code in range(len(labels))]

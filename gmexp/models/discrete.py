@@ -23,9 +23,8 @@ from gmexp._base.errors import (
 )
 from gmexp._base.memory import check_table
 from gmexp._base.types import Codes, Floats, Label, Scope, Seed
-from gmexp.data.bins import Bins, labels_of, unlearnt_bins
+from gmexp.data.bins import Bins, NodeLabels, unlearnt_bins
 from gmexp.data.frames import Data, Frame, name_index
-from gmexp.data.labels import Labels
 from gmexp.data.rows import Rows
 from gmexp.data.shards import Shards, frames_of
 from gmexp.data.variables import Variables
@@ -75,10 +74,7 @@ class DiscreteModel(JointModel):
 
     def __init__(self, family: ModelFamily, graph: nx.Graph) -> None:
         super().__init__(family, graph)
-        self._labels: dict[Label, Labels] = {}
-        for node, attributes in graph.nodes.data():
-            if (labels := labels_of(node, attributes)) is not None:
-                self._labels[node], attributes["states"] = labels, list(labels.values)
+        self._labels = NodeLabels(graph.nodes.data())
 
     def declared_factors(self) -> Sequence[Factor]:
         """The family's factors, with stand-ins for any states that are not known yet."""
@@ -364,9 +360,9 @@ class DiscreteModel(JointModel):
         return self._discrete_variables()
 
     def _discrete_variables(self) -> Variables:
-        return Variables(self._known_labels())
+        return Variables(self._known_labels(), positions=self._positions)
 
-    def _known_labels(self) -> Mapping[Label, Labels]:
+    def _known_labels(self) -> NodeLabels:
         if len(self._labels) < len(self._positions):
             unknown = (variable for variable in self._positions if variable not in self._labels)
             raise not_fitted(f"there are no states for {listing(unknown)}{self._obstacle}")
@@ -378,7 +374,7 @@ class DiscreteModel(JointModel):
         return self._table_form(vars(self).pop("_pending", None) or self.declared_factors())
 
     def _table_form(self, factors: Sequence[Factor]) -> TableForm:
-        states = {v: labels.values for v, labels in self._known_labels().items()}
+        states = self._known_labels().states
         form = TableForm(factors, states, self._given_weights(), self._graph.is_directed())
         if form.conditional and not self._family.directed:
             form.ancestral_order  # noqa: B018  (refuses a cycle)
@@ -411,7 +407,7 @@ class DiscreteModel(JointModel):
         return TableNetwork(self._form, self._tables, self._labels) if self._conditional else None
 
     def _fresh_states(self) -> dict[Label, list[Label]]:
-        return {variable: list(labels.values) for variable, labels in self._labels.items()}
+        return {variable: [*values] for variable, values in self._labels.states.items()}
 
     def _is_fitted(self) -> bool:
         return self._has_states and self._form.design.is_complete

@@ -352,7 +352,7 @@ class GaussianModel(JointModel):
 
     @cached_property
     def _exact(self) -> GaussianExact:
-        origin = self._graph.graph.get("fitted_mean")
+        origin = self._graph.graph.get("fitted_mean") if self._dag is None else None
         if origin is not None:
             origin = as_numbers(origin, "the graph's fitted_mean")
             if origin.shape != (len(self._form.names),) or not np.isfinite(origin).all():

@@ -12,6 +12,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from gmexp._base import html, registry
+from gmexp._base.caching import cached_property
 from gmexp._base.errors import (
     ImpossibleEvidenceError,
     ModelError,
@@ -27,12 +28,13 @@ from gmexp.inference.engine import Engine
 from gmexp.inference.importance.method import Importance
 from gmexp.inference.methods import IMPORTANCE, checked_options, choose, options_of, switched
 from gmexp.learning.settings import FitSettings
-from gmexp.structure.graphs import copy_graph
+from gmexp.structure.graphs import PackedGraph, copy_graph
 
 from .protocol import Description, Model, ModelFamily
 from .time.unrolled import Delegate
 
 NOTHING_POSSIBLE = "the model gives every assignment probability zero"
+PACKED_FROM = 5_000  # nodes
 
 
 class _Result:
@@ -96,6 +98,10 @@ class JointModel(Model):
     def __init__(self, family: ModelFamily, graph: nx.Graph) -> None:
         self._family, self._graph = family, graph
         self._positions = {variable: position for position, variable in enumerate(graph)}
+
+    @cached_property
+    def _graph(self) -> nx.Graph:
+        return vars(self)["_packed"].unpacked()
 
     @property
     def variables(self) -> list[Label]:
@@ -318,6 +324,13 @@ class JointModel(Model):
         """Become `fitted`: the last step of a fit, and the first to change this model."""
         self.__class__, self.__dict__ = type(fitted), fitted.__dict__
         return self
+
+
+def pack_graph(model: Any) -> None:
+    """Pack a large joint model's graph, which is most of its memory, until something reads it."""
+    if isinstance(model, JointModel) and len(model._positions) >= PACKED_FROM:
+        vars(model)["_packed"] = PackedGraph(model._graph)
+        del model._graph
 
 
 def log_partition_of(engine: Engine) -> float:

@@ -2,7 +2,9 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
+from itertools import accumulate, chain, pairwise
 from math import prod
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ from gmexp._base.caching import cached_property
 from gmexp._base.checks import LARGEST_LOG, as_numbers, checked_logs
 from gmexp._base.errors import ModelError, TooLargeError, listing
 from gmexp._base.memory import MOST_AXES, check_table
+from gmexp._base.segments import split
 from gmexp._base.types import Floats, Label, Scope
 from gmexp.data.alignment import aligned
 from gmexp.data.tables import arranged, axes_of
@@ -23,6 +26,9 @@ from .labelled import PANDAS, LabelledBlocks, by_label
 
 Shape = tuple[int, ...]
 States = Mapping[Label, Sequence[Label]]
+
+_PLAIN, _REAL = {np.ndarray, list, tuple, float}, {np.dtype(np.float64), np.dtype(np.int64)}
+MOST_AT_ONCE = 2**26  # weights; more are read block by block, with checks of memory
 
 
 class Term(NamedTuple):
@@ -46,9 +52,16 @@ class NamedWeights:
 
     def __init__(self, given: Mapping[Label, Any]) -> None:
         """`given` maps names to weights, and overrides a block's own."""
-        self.slots: dict[Label, Slot] = {}
         self.n_weights, self._given = 0, dict(given)
         self._fixed: dict[Label, Any] = {}
+        self._block_names: list[Label] = []  # what `reserve_all` keeps in place of slots
+        self._block_shapes: list[Shape] = []
+
+    @cached_property
+    def slots(self) -> dict[Label, Slot]:
+        bounds = pairwise(accumulate(map(prod, self._block_shapes), initial=0))
+        blocks = zip(self._block_names, bounds, self._block_shapes, strict=True)
+        return {name: Slot(slice(*ends), shape) for name, ends, shape in blocks}
 
     @cached_property
     def weights(self) -> Floats:
@@ -68,7 +81,8 @@ class NamedWeights:
     @property
     def is_complete(self) -> bool:
         """Whether every weight is given. If none is, the vector, which may be vast, is not made."""
-        return bool(self._given or not self.n_weights) and not np.isnan(self.weights).any()
+        has_some = bool(self._given or self._block_names or not self.n_weights)
+        return has_some and not np.isnan(self.weights).any()
 
     def mask_of(self, names: Collection[Label]) -> np.ndarray:
         """A mask (n_weights,) of these blocks' weights."""
@@ -126,6 +140,34 @@ class NamedWeights:
             self._fixed[block.name] = block.fixed
         return slot
 
+    def reserve_all(self, blocks: list[Block], shapes: list[Shape], least: float) -> bool:
+        """In place of `reserve`, read all the blocks' weights at once, with no object for each.
+
+        It returns False, and does nothing, unless each block has a name of its own, and plain
+        numbers of its shape, from `least` up. So only `reserve` and `flattened` word errors.
+        """
+        names, given = [block.name for block in blocks], [block.weights for block in blocks]
+        if len(distinct := set(names)) < len(names) or not distinct.issuperset(self._given):
+            return False
+        given = list(map(self._given.get, names, given)) if self._given else given
+        if not _PLAIN.issuperset(map(type, given)) or not 0 < sum(map(prod, shapes)) < MOST_AT_ONCE:
+            return False
+        try:
+            arrays = list(map(np.asarray, given))
+        except (TypeError, ValueError):
+            return False
+        is_real = _REAL.issuperset(map(attrgetter("dtype"), arrays))
+        if not is_real or list(map(attrgetter("shape"), arrays)) != shapes:
+            return False
+        weights = np.concatenate(arrays, axis=None, dtype=np.float64)
+        if not least <= weights.min() <= weights.max() <= LARGEST_LOG:
+            return False
+        self.weights, self.n_weights, self._given = weights, len(weights), {}
+        self._fixed = {block.name: block.fixed for block in blocks if block.fixed is not False}
+        shared: dict[Shape, Shape] = {}
+        self._block_names, self._block_shapes = names, list(map(shared.setdefault, shapes, shapes))
+        return True
+
     def _numbers(self, name: Label, given: Any) -> Floats:
         return as_numbers(given, f"the weights of {name!r}")
 
@@ -136,23 +178,40 @@ class NamedWeights:
 class Design(NamedWeights):
     """`tables = offset + matrix @ weights`, flat. Scopes whose terms are the same share a table.
 
-    Scope `scopes[c]` has table `ties[c]`.
+    Scope `scopes[c]` has table `ties[c]`. `scopes` is read only once all have been added.
     """
 
     def __init__(self, states: States, given: Mapping[Label, Any]) -> None:
         super().__init__(given)
-        self.scopes: list[Scope] = []
-        self.ties: list[int] = []
-        self.tables: list[tuple[Shape, list[Term]]] = []
+        self.members: list[Label] = []  # of the scopes, end to end
+        self.lengths: list[int] = []
         self.size, self.states, self._labelled = 0, states, LabelledBlocks(states)
         self._shapes: dict[Shape, Shape] = {}  # so that equal shapes are stored once
         self._known: dict[Any, int] = {}
         self._arrays: dict[int, tuple[Any, Floats]] = {}
 
+    @cached_property
+    def scopes(self) -> list[Scope]:
+        return list(split(self.members, self.lengths))
+
+    @cached_property
+    def ties(self) -> list[int]:
+        return list(range(len(self._block_names)))
+
+    @cached_property
+    def tables(self) -> list[tuple[Shape, list[Term]]]:
+        return [
+            (shape, [Term(name, None, False, _in_order(len(shape)))])
+            for name, shape in zip(self._block_names, self._block_shapes, strict=True)
+        ]
+
     @classmethod
-    def joint(cls, blocks: Iterable[Block], states: States, given: Mapping[Label, Any]) -> "Design":
+    def joint(cls, blocks: list[Block], states: States, given: Mapping[Label, Any]) -> "Design":
         """A table for each scope, in the order in which they are first written."""
         design = cls(states, given)
+        scopes = dict.fromkeys([tuple(scope) for block in blocks for scope in block.scopes])
+        if design._add_free_tables(blocks, list(scopes)):
+            return design
         terms: dict[Scope, list[Term]] = {}
         for block in blocks:
             for scope in map(tuple, block.scopes):
@@ -163,13 +222,16 @@ class Design(NamedWeights):
 
     @classmethod
     def conditional(
-        cls, factors: Iterable[Factor], states: States, given: Mapping[Label, Any]
+        cls, factors: Sequence[Factor], states: States, given: Mapping[Label, Any]
     ) -> "Design":
         """A table for each factor, over its inputs and then its variables."""
         design = cls(states, given)
-        for factor in factors:
-            terms = ((block, tuple(scope)) for block in factor.blocks for scope in block.scopes)
-            design.add((*factor.inputs, *factor.variables), terms)
+        wholes = [(*factor.inputs, *factor.variables) for factor in factors]
+        blocks = [factor.blocks[0] for factor in factors if len(factor.blocks) == 1]
+        if design._add_free_tables(blocks, wholes):
+            return design
+        for factor, whole in zip(factors, wholes, strict=True):
+            design.add(whole, ((b, tuple(scope)) for b in factor.blocks for scope in b.scopes))
         return design
 
     def add(self, whole: Scope, terms: Iterable[tuple[Block, Scope]]) -> int:
@@ -243,6 +305,26 @@ class Design(NamedWeights):
         rows, columns, values = map(np.concatenate, zip(*entries, strict=True))
         return coo_array((values, (rows, columns)), (self.size, self.n_weights)).tocsr()
 
+    def _add_free_tables(self, blocks: list[Block], scopes: list[Scope]) -> bool:
+        """Add all the tables at once, if each is one block's weights, and those are given."""
+        own = [
+            tuple(block.scopes[0])
+            for block in blocks
+            if len(block.scopes) == 1 and type(block.potential) is Table
+        ]
+        if len(own) < len(blocks) or own != scopes:
+            return False
+        members, lengths = list(chain.from_iterable(scopes)), list(map(len, scopes))
+        try:
+            shapes = list(split(map(len, map(self.states.__getitem__, members)), lengths))
+        except KeyError:
+            return False
+        if not self.reserve_all(blocks, shapes, -np.inf):
+            return False
+        self.members, self.lengths = members, lengths
+        self.size, self.is_identity = self.n_weights, True
+        return True
+
     def _shape_of(self, scope: Scope) -> Shape:
         try:
             shape = tuple(map(len, map(self.states.__getitem__, scope)))
@@ -306,7 +388,8 @@ class Design(NamedWeights):
                 )
             if len(shape) > MOST_AXES:
                 check_table(shape, f"the table of {listing(scope, 4)}", 0)
-        self.scopes.append(scope)
+        self.members += scope
+        self.lengths.append(len(scope))
         self.ties.append(number)
 
 

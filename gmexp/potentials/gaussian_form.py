@@ -7,18 +7,19 @@ coefficient. Everything is gathered in flat arrays, since there may be millions 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import copy
+from itertools import chain, count, repeat
 from math import prod
 from numbers import Real
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import coo_array, csr_array, issparse
+from scipy.sparse import csr_array, issparse
 
 from gmexp._base.caching import cached_property
 from gmexp._base.checks import LARGEST_LOG, as_numbers
 from gmexp._base.errors import ModelError, listing
+from gmexp._base.segments import starts_of
 from gmexp._base.types import Floats, Label, Offsets, Scope
 from gmexp.data.tables import by_scope
 from gmexp.structure.conditionals import Conditionals
@@ -32,12 +33,12 @@ _NUMBER_TYPES = frozenset({float, int, np.float64, type(None)})
 
 
 class _Placed(NamedTuple):
-    """A potential as a matrix of scopes by weights, and where each use of it starts."""
+    """A potential as a matrix of scopes by weights, and the blocks that use it."""
 
-    matrix: coo_array
+    entries: tuple[np.ndarray, ...]  # rows, columns and values
     shape: Shape
-    rows: list[int]
-    columns: list[int]
+    by_scope: bool
+    blocks: list[int]
 
 
 class GaussianForm(NamedWeights):
@@ -73,7 +74,7 @@ class GaussianForm(NamedWeights):
         places, pairwise = np.where(is_linear, first, n + first), used & (first != last)
         self.conditionals: Conditionals | None = None
         if conditional:
-            self.conditionals, owners = _conditionals(factors, self.names)
+            self.conditionals, owners = _conditionals(factors, self.names, positions)
             parents = first + last - owners
             places[pairwise] = 2 * n + self.conditionals.find(parents[pairwise], owners[pairwise])
             inside = ((first == owners) | (last == owners)) & ~(pairwise & (places < 2 * n))
@@ -143,29 +144,39 @@ class GaussianForm(NamedWeights):
 
     def _gather(self, blocks: list[Block]) -> tuple[list[Scope], list[np.ndarray]]:
         """All the scopes; and for each term its scope, its weight (-1 if fixed) and its value."""
-        scopes: list[Scope] = []
         placed: dict[Any, _Placed] = {}
-        for block in blocks:
-            potential, start = block.potential, len(scopes)
-            scopes += block.scopes
+        weighted, shapes = [], []
+        for k, block in enumerate(blocks):
+            potential = block.potential
             values = getattr(potential, "values", None)
             # Blocks that share values share their matrix, unless the values go by scope.
-            key: Any = type(potential), id(values), len(scopes) - start
-            if key in placed and isinstance(values, Mapping):
-                key = *key, start
-            if key not in placed:
-                placed[key] = _Placed(*_features(block, scopes[start:]), [], [])
-            use = placed[key]
-            use.rows.append(start)
-            fixed = isinstance(potential, Fixed)
-            use.columns.append(-1 if fixed else self.reserve(block, use.shape).span.start)
+            use = placed.get(key := (type(potential), id(values), len(block.scopes)))
+            if use is None or use.by_scope:
+                use = _Placed(*_features(block), isinstance(values, Mapping), [])
+                placed[k if key in placed else key] = use
+            use.blocks.append(k)
+            if not isinstance(potential, Fixed):
+                weighted.append(k)
+                shapes.append(use.shape)
+        scopes = [scope for block in blocks for scope in block.scopes]
+        rows, columns = starts_of([len(block.scopes) for block in blocks]), np.full(len(blocks), -1)
+        columns[weighted] = self._reserved([blocks[k] for k in weighted], shapes)
+        parts = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
+        for (row, column, data), _, _, users in placed.values():
+            cells = rows[users, None] + row, columns[users, None] + column
+            parts.append((cells[0].ravel(), cells[1].ravel(), np.tile(data, len(users))))
+        return scopes, list(map(np.concatenate, zip(*parts, strict=True)))
+
+    def _reserved(self, blocks: list[Block], shapes: list[Shape]) -> Any:
+        """Where each block's weights start."""
+        if self.reserve_all(blocks, shapes, -LARGEST_LOG):
+            return starts_of(list(map(prod, shapes)))[:-1]
+        starts = []
+        for block, shape in zip(blocks, shapes, strict=True):
+            starts.append(self.reserve(block, shape).span.start)
             if isinstance(weights := self._given.get(block.name), pd.Series):
                 self._given[block.name] = by_scope(weights, block.scopes)
-        parts = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
-        for matrix, _, rows, columns in placed.values():
-            cells = np.add.outer(rows, matrix.row), np.add.outer(columns, matrix.col)
-            parts.append((cells[0].ravel(), cells[1].ravel(), np.tile(matrix.data, len(rows))))
-        return scopes, list(map(np.concatenate, zip(*parts, strict=True)))
+        return starts
 
     def _numbers(self, name: Label, given: Any) -> Floats:
         """`given` as floats, with NaN for None. The error for a non-number names its scopes."""
@@ -192,14 +203,15 @@ class GaussianForm(NamedWeights):
         return ModelError(f"{name!r} is {value!r} on {scopes}; it must be a finite number")
 
 
-def _features(block: Block, scopes: list[Scope]) -> tuple[coo_array, Shape]:
-    """A block's matrix of scopes by weights, and the weights' own shape."""
-    potential, place = block.potential, f"the potential of {block.name!r}"
+def _features(block: Block) -> tuple[tuple[np.ndarray, ...], Shape]:
+    """The entries of a block's matrix of scopes by weights, and the weights' own shape."""
+    potential, scopes, place = block.potential, block.scopes, f"the potential of {block.name!r}"
     given: Any = getattr(potential, "values", 1.0)  # a Table has none
     if issparse(given):
         if given.shape[0] != len(scopes) or isinstance(potential, Fixed):
             raise ModelError(f"{place} must be Features with a row for each scope")
-        return given.tocoo(copy=False), given.shape[1:]
+        matrix = given.tocoo(copy=False)
+        return (matrix.row, matrix.col, matrix.data), given.shape[1:]
     if isinstance(given, Mapping):
         if absent := [scope for scope in scopes if tuple(scope) not in given]:
             raise ModelError(f"{place} has nothing for {absent[0]!r}")
@@ -209,19 +221,17 @@ def _features(block: Block, scopes: list[Scope]) -> tuple[coo_array, Shape]:
     shape = values.shape[1:]
     if shape and isinstance(potential, Fixed):
         raise ModelError(f"{place} has shape {shape}; a monomial has one coefficient")
-    return coo_array(values.reshape(len(scopes), prod(shape))), shape
+    values = values.reshape(len(scopes), prod(shape))
+    return (*(cells := values.nonzero()), values[cells]), shape
 
 
 def _ends(scopes: list[Scope], positions: Mapping[Label, int]) -> tuple[Offsets, Offsets, Any]:
     """Each monomial's first and last variable, and whether it has only one."""
     try:
-        first, last = (
-            np.fromiter(map(positions.__getitem__, map(itemgetter(end), scopes)), np.int64)
-            for end in (0, -1)
-        )
-        lengths = np.fromiter(map(len, scopes), np.int64)
-        if lengths.max(initial=0) <= 2:
-            return first, last, lengths == 1
+        members = np.fromiter(map(positions.__getitem__, chain.from_iterable(scopes)), np.int64)
+        starts = starts_of(lengths := np.fromiter(map(len, scopes), np.int64))
+        if lengths.min(initial=1) >= 1 and lengths.max(initial=0) <= 2:
+            return members[starts[:-1]], members[starts[1:] - 1], lengths == 1
     except (LookupError, TypeError):
         pass
     wrong = next(
@@ -232,14 +242,17 @@ def _ends(scopes: list[Scope], positions: Mapping[Label, int]) -> tuple[Offsets,
     raise ModelError(f"the scope {wrong!r} is not (v,), (v, v) or (u, v), of the graph's nodes")
 
 
-def _conditionals(factors: Sequence[Factor], names: list[Label]) -> tuple[Conditionals, Offsets]:
+def _conditionals(
+    factors: Sequence[Factor], names: list[Label], positions: Mapping[Label, int]
+) -> tuple[Conditionals, Offsets]:
     """The DAG, and for each scope the variable whose factor holds it (-1 for a constant)."""
-    numbers = {name: number for number, name in enumerate(names)}
+    numbers = positions if len(names) == len(positions) else dict(zip(names, count()))
     owners = np.array([numbers.get(factor.variables[0], -1) for factor in factors], np.int64)
     inputs = [u for factor in factors for u in factor.inputs]
-    parents = np.array([numbers.get(u, -1) for u in inputs], np.int64)
+    parents = np.fromiter(map(numbers.get, inputs, repeat(-1)), np.int64)
     children = owners.repeat([len(factor.inputs) for factor in factors])
     if len(bad := np.flatnonzero((parents < 0) | (children < 0))):
         raise ModelError(f"the input {inputs[bad[0]]!r} and its factor must be of random variables")
-    counts = [sum([len(block.scopes) for block in factor.blocks]) for factor in factors]
+    owners = owners.repeat([len(factor.blocks) for factor in factors])
+    counts = [len(block.scopes) for factor in factors for block in factor.blocks]
     return Conditionals(names, parents, children), owners.repeat(counts)

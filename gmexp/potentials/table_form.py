@@ -1,6 +1,7 @@
 """A discrete family's factors, compiled: the cliques, and how weights fill their tables."""
 
 from collections.abc import Mapping, Sequence
+from itertools import count, repeat
 from typing import Any
 
 import networkx as nx
@@ -9,7 +10,7 @@ import numpy as np
 from gmexp._base.caching import cached_property
 from gmexp._base.errors import ModelError, listing
 from gmexp._base.segments import starts_of
-from gmexp._base.types import Floats, Label, Offsets
+from gmexp._base.types import Floats, Label, Offsets, Scope
 from gmexp.structure.cliques import CliqueTable
 from gmexp.structure.factors import Factor, auxiliaries_of
 from gmexp.structure.graphs import parents_first
@@ -32,24 +33,29 @@ class TableForm:
         directed: bool,
     ) -> None:
         self.auxiliaries = auxiliaries_of(factors)
-        states = {**states, **{v: states[v.node] for v in self.auxiliaries if v.node in states}}
+        if self.auxiliaries:
+            states = {**states, **{v: states[v.node] for v in self.auxiliaries if v.node in states}}
         self.conditional = is_conditional(factors, list(states), directed)
         if self.auxiliaries and not self.conditional:
             raise ModelError("an Auxiliary needs a DAG, in which each factor has one variable")
         if self.conditional:
             self.design = Design.conditional(factors, states, given)
         else:
-            self.design = Design.joint((b for f in factors for b in f.blocks), states, given)
-        self.scopes = self.design.scopes
-        for scope in self.scopes:
-            if len(set(scope)) < len(scope):
-                raise ModelError(f"the scope {scope!r} has a variable twice")
-        positions = {variable: position for position, variable in enumerate(states)}
-        numbered = [[positions[variable] for variable in scope] for scope in self.scopes]
-        self.cliques = CliqueTable.from_scopes(
-            list(map(len, states.values())), numbered, self.design.ties
-        )
+            self.design = Design.joint([b for f in factors for b in f.blocks], states, given)
+        design, positions = self.design, dict(zip(states, count()))
+        cards, starts = list(map(len, states.values())), starts_of(design.lengths)
+        members = list(map(positions.__getitem__, design.members))
+        try:
+            self.cliques = CliqueTable(cards, starts, members, vars(design).get("ties"))
+        except ModelError:
+            if bad := [scope for scope in self.scopes if len(set(scope)) < len(scope)]:
+                raise ModelError(f"the scope {bad[0]!r} has a variable twice") from None
+            raise
         self.cliques.names = tuple(states)
+
+    @property
+    def scopes(self) -> list[Scope]:
+        return self.design.scopes
 
     def theta(self, weights: Floats) -> Floats:
         """The flat log-potentials of `cliques`, from the weights: (cliques.size,)."""
@@ -69,8 +75,9 @@ class TableForm:
 
     @cached_property
     def row_lengths(self) -> Offsets:
-        cards = np.array([shape[-1] for shape, _ in self.design.tables], np.int64)
-        return np.repeat(cards, np.diff(self.cliques.bounds) // cards)
+        cliques, cards = self.cliques, np.empty(len(self.cliques.bounds) - 1, np.int64)
+        cards[cliques.ties] = cliques.cards[cliques.members[cliques.starts[1:] - 1]]
+        return np.repeat(cards, np.diff(cliques.bounds) // cards)
 
     @cached_property
     def row_starts(self) -> Offsets:
@@ -98,10 +105,10 @@ class TableForm:
 
 def check_factors(factors: Sequence[Factor], variables: Sequence[Label]) -> None:
     """Raise `ModelError` unless each variable belongs to one of the factors."""
-    if not isinstance(factors, Sequence) or not all(isinstance(f, Factor) for f in factors):
+    if not isinstance(factors, Sequence) or not all(map(isinstance, factors, repeat(Factor))):
         raise ModelError("a family's `factors` must return a list of Factor")
     owned = [variable for factor in factors for variable in factor.variables]
-    if len(owned) != len(variables) or set(owned) != set(variables):
+    if len(owned) != len(variables) or (owned != variables and set(owned) != set(variables)):
         if extra := set(owned) - set(variables):
             raise ModelError(
                 f"a factor has {listing(extra)}, which the graph lacks; add nodes in `build`"
@@ -113,7 +120,7 @@ def check_factors(factors: Sequence[Factor], variables: Sequence[Label]) -> None
 def is_conditional(factors: Sequence[Factor], variables: Sequence[Label], directed: bool) -> bool:
     """Whether each variable has a factor of its own, as in a DAG."""
     check_factors(factors, variables)
-    one_each = all(len(factor.variables) == 1 for factor in factors)
+    one_each = {len(factor.variables) for factor in factors} <= {1}
     has_inputs = any(len(factor.inputs) for factor in factors)
     if has_inputs and not one_each:
         raise ModelError("where factors have inputs, each factor must have one variable")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass, replace
-from itertools import repeat
 from typing import Any, TypeAlias
 
 import networkx as nx
@@ -122,8 +121,11 @@ class Block:
                 f"{self.name!r} needs Table(), Features(values) or Fixed(values), or an Expansion"
             )
         object.__setattr__(self, "scopes", list(self.scopes))
-        if not _SCOPES.issuperset(map(type, self.scopes)):
-            raise ModelError(f"each scope of {self.name!r} must be a tuple of nodes, as in (v,)")
+        for scope in self.scopes:
+            if type(scope) not in _SCOPES:
+                raise ModelError(
+                    f"each scope of {self.name!r} must be a tuple of nodes, as in (v,)"
+                )
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,8 +166,9 @@ class Factor:
         # A generator would be empty when it is read again.
         if type(self.blocks) is not list and isinstance(self.blocks, Iterable):
             object.__setattr__(self, "blocks", list(self.blocks))
-        if type(self.blocks) is not list or not all(map(isinstance, self.blocks, repeat(Block))):
-            raise ModelError(f"the factor of {listing(self.variables)} needs a list of Block")
+        for block in self.blocks if type(self.blocks) is list else [None]:
+            if not isinstance(block, Block):
+                raise ModelError(f"the factor of {listing(self.variables)} needs a list of Block")
 
 
 def auxiliaries_of(factors: Sequence[Factor]) -> list[Auxiliary]:

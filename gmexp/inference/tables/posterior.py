@@ -46,7 +46,7 @@ class DiscretePosterior(Posterior):
     def marginal(self, *variables: Label) -> pd.Series:
         """The probabilities of one variable's states, or of several variables' joint states."""
         chosen = self._chosen(variables)
-        labels = (self._variables.labels[position].index for position in chosen)
+        labels = (self._variables.labels_at(position).index for position in chosen)
         levels = [index.set_names([v]) for index, v in zip(labels, variables, strict=True)]
         if len(chosen) == 1:
             return pd.Series(self._marginal(chosen[0]), levels[0], copy=False)

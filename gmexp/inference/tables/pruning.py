@@ -43,7 +43,8 @@ class Relevance:
     def is_directed(self) -> bool:
         """Whether most variables have a conditional table, which makes pruning worth trying."""
         heads = self.cliques.members[self.cliques.starts[1:][self.headed > 0] - 1]
-        return 2 * len(np.unique(heads)) > len(np.unique(self.cliques.members))
+        n_heads, n_used = (np.count_nonzero(np.bincount(v)) for v in (heads, self.cliques.members))
+        return bool(2 * n_heads > n_used)
 
     def for_targets(self, roles: np.ndarray, targets: Iterable[int], check: bool = False) -> "Part":
         """The part that gives the joint marginal of `targets`, and of any other variables in it.

@@ -11,7 +11,15 @@ from gmexp.plugin import Block, Factor, Family, Table
 from gmexp.plugin.search import Columns, Criterion, table_score
 
 from . import _noisy
-from ._tables import States, fixed_names, has_states, is_unchanged, normalised, probabilities
+from ._tables import (
+    States,
+    fixed_names,
+    has_states,
+    is_unchanged,
+    normalised,
+    probabilities,
+    stacked_logs,
+)
 
 __all__ = ["DiscreteDAG"]
 
@@ -28,8 +36,16 @@ class DiscreteDAG(Family):
     }
 
     def factors(self, graph: nx.DiGraph, states: States) -> list[Factor]:
+        is_plain, factors = type(self).factors_of is DiscreteDAG.factors_of, []
         with np.errstate(divide="ignore"):
-            return [f for node in graph for f in self.factors_of(node, graph, states)]
+            nodes = list(graph.nodes.data())
+            found = stacked_logs(nodes, states) if is_plain else [None] * len(nodes)
+            for (node, attributes), logs in zip(nodes, found, strict=True):
+                if logs is None:
+                    factors += self.factors_of(node, graph, states)
+                else:
+                    factors.append(_factor(node, attributes, logs))
+        return factors
 
     def factors_of(self, node: Any, graph: nx.DiGraph, states: States) -> list[Factor]:
         """What one node declares."""
@@ -40,9 +56,7 @@ class DiscreteDAG(Family):
         if attributes.get("cpd") is not None:
             attributes["cpd"] = normalised(attributes["cpd"], "cpd", (*parents, node), states)
             logs = np.log(attributes["cpd"])
-        fixed = bool(fixed_names(node, attributes, ["cpd"]))
-        block = Block(node, [(*parents, node)], _TABLE, logs, fixed)
-        return [Factor([node], [block], inputs=parents)]
+        return [_factor(node, attributes, logs)]
 
     def local_score(self, columns: Columns, criterion: Criterion) -> Any:
         return table_score(columns, criterion)
@@ -62,16 +76,25 @@ class DiscreteDAG(Family):
             if has_cpd and len(found) > 1 and isinstance(listed, set | frozenset | None):
                 raise ModelError(f"{node!r} needs `parents`, a list that orders its cpd's axes")
             parents = attributes["parents"] = found if listed is None else _as_list(listed)
-            if len(parents) != len(found) or not all(map(parents.__contains__, found)):
+            if parents is not found and not (
+                len(parents) == len(found) and all(map(parents.__contains__, found))
+            ):
                 raise ModelError(f"{node!r} has parents={listed!r}, but has edges from {found!r}")
             for variable in [*parents, node] if has_cpd and stateless else []:
                 if variable in stateless:
                     raise ModelError(f"{node!r} has a cpd, so {variable!r} needs `states`")
-            if has_cpd:
+            if has_cpd and "fixed" in attributes:
                 fixed_names(node, attributes, ["cpd"])
             if "noisy" in attributes or "leak" in attributes:
                 _noisy.check(node, graph)
 
 
+def _factor(node: Any, attributes: Mapping[str, Any], logs: Any) -> Factor:
+    parents = attributes["parents"]
+    fixed = "fixed" in attributes and bool(fixed_names(node, attributes, ["cpd"]))
+    return Factor([node], [Block(node, [(*parents, node)], _TABLE, logs, fixed)], parents)
+
+
 def _as_list(parents: Any) -> list[Any]:
-    return list(parents) if np.iterable(parents) and not isinstance(parents, str) else [parents]
+    is_list = type(parents) is list or (np.iterable(parents) and not isinstance(parents, str))
+    return list(parents) if is_list else [parents]

@@ -1,7 +1,10 @@
 """Tables of probabilities, between a graph's attributes and a block's weights."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import chain
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -10,6 +13,7 @@ from gmexp import ModelError
 from gmexp.plugin import as_table
 
 ROUNDING = 0.02  # how far from 1 a row's sum may be: published tables have two or three digits
+FEWEST_STACKED, LARGEST_STACKED = 4, 1024  # tables of one shape, and the entries of each
 
 States = Mapping[Any, list[Any]]
 
@@ -31,6 +35,51 @@ def normalised(given: Any, name: str, scope: Sequence[Any], states: States) -> n
         )
     # A table that is already normalised is left as it is, so that saving changes no bit.
     return cpd / sums[..., None] if worst > 1e-15 * cpd.shape[-1] else cpd
+
+
+def stacked_logs(nodes: list[tuple[Any, dict[str, Any]]], states: States) -> list[Any]:
+    """Normalise the small cpds of each shape together, and return each node's logs.
+
+    It is None for a node that is left to `normalised`, which reads labels and words errors.
+    """
+    found: list[Any] = [None] * len(nodes)
+    groups, states_of = defaultdict(list), states.__getitem__
+    for k, (node, attributes) in enumerate(nodes):
+        if attributes.get("cpd") is not None and "noisy" not in attributes:
+            groups[*map(len, map(states_of, attributes["parents"])), len(states[node])].append(k)
+    for shape, numbers in groups.items():
+        if len(numbers) < FEWEST_STACKED or prod(shape) > LARGEST_STACKED:
+            continue
+        given = [nodes[k][1]["cpd"] for k in numbers]
+        if (cpds := _stack(given, shape)) is None:
+            continue
+        sums = cpds @ _ones(shape[-1])
+        worst = abs(sums - 1.0).reshape(len(cpds), -1).max(axis=1)
+        if not (worst.max() <= ROUNDING + 1e-12 and cpds.min() >= 0):
+            continue
+        rounded = worst > 1e-15 * shape[-1]
+        cpds[rounded] /= sums[rounded][..., None]
+        rows = zip(numbers, given, rounded.tolist(), np.log(cpds), strict=True)
+        for row, (k, cpd, is_rounded, logs) in enumerate(rows):
+            found[k] = logs
+            if is_rounded or type(cpd) is not np.ndarray or cpd.dtype != cpds.dtype:
+                nodes[k][1]["cpd"] = cpds[row]
+    return found
+
+
+def _stack(tables: list[Any], shape: tuple[int, ...]) -> np.ndarray | None:
+    """Plain arrays or nested lists of real numbers as one float array, if all have this shape."""
+    parts = tables
+    for _ in shape:
+        if not {np.ndarray, list, tuple}.issuperset(map(type, parts)):
+            return None
+        parts = list(chain.from_iterable(p for p in parts if type(p) is not np.ndarray))
+    try:
+        stack = np.array(tables)
+    except (TypeError, ValueError):
+        return None
+    is_valid = stack.shape[1:] == shape and stack.dtype.kind in "fi"
+    return stack.astype(np.float64, copy=False) if is_valid else None
 
 
 @lru_cache(64)

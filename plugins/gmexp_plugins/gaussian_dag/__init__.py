@@ -43,7 +43,7 @@ class GaussianDAG(Family):
             for v, variance in graph.nodes(data="variance")
             if (type(variance) is float or isinstance(variance, Real)) and variance == 0
         ]
-        is_singular = any(map(graph.degree, exact)) or graph.graph.get("interventions")
+        is_singular = any(graph.degree(v) for v in exact) or graph.graph.get("interventions")
         is_plain = type(self).factors is GaussianDAG.factors and "repeat" not in graph.graph
         if is_plain and is_singular:
             return _Regressions().build(graph)
