@@ -85,7 +85,8 @@ class NodeLabels(Mapping[Label, Labels]):
         self._made: dict[Label, Labels] = {}
         checked: dict[Any, tuple[Label, ...]] = {}
         for node, attributes in nodes:
-            given, key = attributes.get("states"), None
+            given: Any = attributes.get("states")
+            key = None
             if type(given) in _LISTS and "bins" not in attributes:
                 key = tuple(given) if PLAIN.issuperset(map(type, given)) else None
             if key is None or (values := checked.get(key)) is None:

@@ -58,13 +58,14 @@ def needs_rows(
     factors: Sequence[Factor], states: Mapping[Label, Labels], wide: bool = True
 ) -> bool:
     """Whether the model must be worked out row by row, as no one set of tables would serve."""
+    last = None  # a potential that reads none, which many blocks may share
     for factor in factors if isinstance(factors, Sequence) else ():
         if not isinstance(factor, Factor):
             return False  # which compiling reports
         if factor.likelihood is not None:
             return True
         for block in factor.blocks:
-            if reads_inputs(block.potential):
+            if block.potential is not last and reads_inputs(last := block.potential):
                 return True
         if wide and len(factor.inputs) > 2 and _is_wide(factor, states):
             return True

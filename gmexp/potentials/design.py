@@ -185,6 +185,7 @@ class Design(NamedWeights):
         super().__init__(given)
         self.members: list[Label] = []  # of the scopes, end to end
         self.lengths: list[int] = []
+        self.is_tied = False
         self.size, self.states, self._labelled = 0, states, LabelledBlocks(states)
         self._shapes: dict[Shape, Shape] = {}  # so that equal shapes are stored once
         self._known: dict[Any, int] = {}
@@ -388,6 +389,8 @@ class Design(NamedWeights):
                 )
             if len(shape) > MOST_AXES:
                 check_table(shape, f"the table of {listing(scope, 4)}", 0)
+        else:
+            self.is_tied = True
         self.members += scope
         self.lengths.append(len(scope))
         self.ties.append(number)

@@ -45,8 +45,9 @@ class TableForm:
         design, positions = self.design, dict(zip(states, count()))
         cards, starts = list(map(len, states.values())), starts_of(design.lengths)
         members = list(map(positions.__getitem__, design.members))
+        ties = design.ties if design.is_tied else None
         try:
-            self.cliques = CliqueTable(cards, starts, members, vars(design).get("ties"))
+            self.cliques = CliqueTable(cards, starts, members, ties)
         except ModelError:
             if bad := [scope for scope in self.scopes if len(set(scope)) < len(scope)]:
                 raise ModelError(f"the scope {bad[0]!r} has a variable twice") from None

@@ -1,7 +1,7 @@
 """How a family declares its model: factors, made of blocks of cliques that share weights."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any, TypeAlias
 
 import networkx as nx
@@ -115,17 +115,27 @@ class Block:
     weights: ArrayLike | None = None
     fixed: ArrayLike = False
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.potential, Potential):
+    def __init__(
+        self,
+        name: Label,
+        scopes: Sequence[Scope],
+        potential: Potential,
+        weights: ArrayLike | None = None,
+        fixed: ArrayLike = False,
+    ) -> None:
+        if not isinstance(potential, Potential):
             raise ModelError(
-                f"{self.name!r} needs Table(), Features(values) or Fixed(values), or an Expansion"
+                f"{name!r} needs Table(), Features(values) or Fixed(values), or an Expansion"
             )
-        object.__setattr__(self, "scopes", list(self.scopes))
-        for scope in self.scopes:
+        for scope in (scopes := list(scopes)):
             if type(scope) not in _SCOPES:
-                raise ModelError(
-                    f"each scope of {self.name!r} must be a tuple of nodes, as in (v,)"
-                )
+                raise ModelError(f"each scope of {name!r} must be a tuple of nodes, as in (v,)")
+        set_name, set_scopes, set_potential, set_weights, set_fixed = _BLOCK_SETTERS
+        set_name(self, name)
+        set_scopes(self, scopes)
+        set_potential(self, potential)
+        set_weights(self, weights)
+        set_fixed(self, fixed)
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,13 +172,29 @@ class Factor:
     inputs: Sequence[Label] = ()
     likelihood: Any = None
 
-    def __post_init__(self) -> None:
-        # A generator would be empty when it is read again.
-        if type(self.blocks) is not list and isinstance(self.blocks, Iterable):
-            object.__setattr__(self, "blocks", list(self.blocks))
-        for block in self.blocks if type(self.blocks) is list else [None]:
+    def __init__(
+        self,
+        variables: Sequence[Label],
+        blocks: Sequence[Block],
+        inputs: Sequence[Label] = (),
+        likelihood: Any = None,
+    ) -> None:
+        if type(blocks) is not list and isinstance(blocks, Iterable):
+            blocks = list(blocks)  # a generator would be empty when it is read again
+        for block in blocks if type(blocks) is list else [None]:
             if not isinstance(block, Block):
-                raise ModelError(f"the factor of {listing(self.variables)} needs a list of Block")
+                raise ModelError(f"the factor of {listing(variables)} needs a list of Block")
+        set_variables, set_blocks, set_inputs, set_likelihood = _FACTOR_SETTERS
+        set_variables(self, variables)
+        set_blocks(self, blocks)
+        set_inputs(self, inputs)
+        set_likelihood(self, likelihood)
+
+
+# Each node may have a block and a factor, and a frozen dataclass's own `__init__` is twice as slow.
+_BLOCK_SETTERS, _FACTOR_SETTERS = (
+    tuple(getattr(kind, field.name).__set__ for field in fields(kind)) for kind in (Block, Factor)
+)
 
 
 def auxiliaries_of(factors: Sequence[Factor]) -> list[Auxiliary]:

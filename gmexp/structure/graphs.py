@@ -34,6 +34,9 @@ def copy_graph(graph: nx.Graph) -> nx.Graph:
                     break
             else:
                 return value[:]
+            has_rows = kind is list and set(map(type, value)) == {list}
+            if has_rows and _SCALARS.issuperset(map(type, chain.from_iterable(value))):
+                return list(map(list, value))
             items = list(map(copied, value))
             # A tuple of immutable values stays one object, so that its uses are still tied.
             same = kind is tuple and all(map(is_, items, value))

@@ -80,7 +80,7 @@ class DiscreteDAG(Family):
                 len(parents) == len(found) and all(map(parents.__contains__, found))
             ):
                 raise ModelError(f"{node!r} has parents={listed!r}, but has edges from {found!r}")
-            for variable in [*parents, node] if has_cpd and stateless else []:
+            for variable in [*parents, node] if stateless and has_cpd else ():
                 if variable in stateless:
                     raise ModelError(f"{node!r} has a cpd, so {variable!r} needs `states`")
             if has_cpd and "fixed" in attributes:

@@ -15,6 +15,8 @@ from gmexp.plugin import as_table
 ROUNDING = 0.02  # how far from 1 a row's sum may be: published tables have two or three digits
 FEWEST_STACKED, LARGEST_STACKED = 4, 1024  # tables of one shape, and the entries of each
 
+_FLOAT = np.dtype(np.float64)
+
 States = Mapping[Any, list[Any]]
 
 
@@ -43,10 +45,13 @@ def stacked_logs(nodes: list[tuple[Any, dict[str, Any]]], states: States) -> lis
     It is None for a node that is left to `normalised`, which reads labels and words errors.
     """
     found: list[Any] = [None] * len(nodes)
-    groups, states_of = defaultdict(list), states.__getitem__
+    groups = defaultdict(list)
     for k, (node, attributes) in enumerate(nodes):
         if attributes.get("cpd") is not None and "noisy" not in attributes:
-            groups[*map(len, map(states_of, attributes["parents"])), len(states[node])].append(k)
+            shape: tuple[int, ...] = ()
+            for parent in attributes["parents"]:
+                shape += (len(states[parent]),)
+            groups[*shape, len(states[node])].append(k)
     for shape, numbers in groups.items():
         if len(numbers) < FEWEST_STACKED or prod(shape) > LARGEST_STACKED:
             continue
@@ -62,24 +67,25 @@ def stacked_logs(nodes: list[tuple[Any, dict[str, Any]]], states: States) -> lis
         rows = zip(numbers, given, rounded.tolist(), np.log(cpds), strict=True)
         for row, (k, cpd, is_rounded, logs) in enumerate(rows):
             found[k] = logs
-            if is_rounded or type(cpd) is not np.ndarray or cpd.dtype != cpds.dtype:
+            if is_rounded or type(cpd) is not np.ndarray or cpd.dtype != _FLOAT:
                 nodes[k][1]["cpd"] = cpds[row]
     return found
 
 
 def _stack(tables: list[Any], shape: tuple[int, ...]) -> np.ndarray | None:
     """Plain arrays or nested lists of real numbers as one float array, if all have this shape."""
-    parts = tables
-    for _ in shape:
-        if not {np.ndarray, list, tuple}.issuperset(map(type, parts)):
-            return None
-        parts = list(chain.from_iterable(p for p in parts if type(p) is not np.ndarray))
+    parts, left = tables, shape
     try:
-        stack = np.array(tables)
+        while left and (kinds := set(map(type, parts))) != {np.ndarray}:
+            if not kinds <= {np.ndarray, list, tuple} or set(map(len, parts)) != {left[0]}:
+                return None
+            parts, left = list(chain.from_iterable(parts)), left[1:]
+        stack = np.array(parts)
     except (TypeError, ValueError):
         return None
-    is_valid = stack.shape[1:] == shape and stack.dtype.kind in "fi"
-    return stack.astype(np.float64, copy=False) if is_valid else None
+    if stack.shape[1:] != left or stack.dtype.kind not in "fi":
+        return None
+    return stack.astype(np.float64, copy=False).reshape(-1, *shape)
 
 
 @lru_cache(64)

@@ -47,13 +47,14 @@ class DiscreteMRF(Family):
         features = _dict(graph.graph.get("features"), "features")
         sources = {f"the feature {name!r}": tables for name, tables in features.items()}
         sources["log_potentials"] = graph.graph.get("log_potentials")
+        stateless = {node for node, states in graph.nodes(data="states") if states is None}
         for place, tables in sources.items():
             for scope, table in _dict(tables, place).items():
                 _check_scope(graph, scope, place)
                 if table is None:
                     raise ModelError(f"{place} has None on {scope!r}, in place of an array")
                 for node in scope:
-                    if graph.nodes[node].get("states") is None:
+                    if node in stateless:
                         raise ModelError(f"{place} has a table on {node!r}, which needs `states`")
                 if _holds_pandas(table):  # which has labels of its own
                     states = [graph.nodes[v]["states"] for v in scope]
@@ -74,8 +75,8 @@ class DiscreteMRF(Family):
 
 
 def _holds_pandas(table: Any) -> bool:
-    if isinstance(table, list | tuple) and table:
-        return _holds_pandas(table[0])
+    while isinstance(table, (list, tuple)) and table:
+        table = table[0]
     return hasattr(table, "iloc")
 
 

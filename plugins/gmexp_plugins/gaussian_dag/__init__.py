@@ -41,7 +41,7 @@ class GaussianDAG(Family):
         exact = [
             v
             for v, variance in graph.nodes(data="variance")
-            if (type(variance) is float or isinstance(variance, Real)) and variance == 0
+            if isinstance(variance, (float, Real)) and variance == 0
         ]
         is_singular = any(graph.degree(v) for v in exact) or graph.graph.get("interventions")
         is_plain = type(self).factors is GaussianDAG.factors and "repeat" not in graph.graph
@@ -86,10 +86,10 @@ def _features(count: int) -> Features:
 def _number(attributes: Mapping[str, Any], name: str, owner: Any) -> float:
     """NaN where it is left for `fit`."""
     value = attributes.get(name)
+    if isinstance(value, float) and isfinite(value):
+        return float(value)
     if value is None:
         return nan
-    if type(value) is float and isfinite(value):
-        return value
     with suppress(OverflowError):
         if isinstance(value, Real) and isfinite(value):
             return float(value)
