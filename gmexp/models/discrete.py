@@ -70,7 +70,7 @@ class DiscreteModel(JointModel):
     _learnt_zeros: Sequence[int] = ()
     _by_pseudolikelihood = False
     _declared: nx.Graph | None = None  # the graph as it was before a fit discovered its states
-    _information: Floats | None = None  # observed, where that fit had gaps
+    _information: Floats | None = None  # observed, if that fit had missing values
 
     def __init__(self, family: ModelFamily, graph: nx.Graph) -> None:
         super().__init__(family, graph)
@@ -196,7 +196,7 @@ class DiscreteModel(JointModel):
     def impute(
         self, data: Data, *, method: str = "exact", n_jobs: int | None = None, **options: Any
     ) -> pd.DataFrame:
-        """The frame with each row's gaps at their joint mode. An impossible row keeps its gaps."""
+        """The frame with each row's missing values at their joint mode, unless it is impossible."""
         engine = self._sampler(method, options, n_jobs) or self._engine(method, options, n_jobs)
         rows = self._variables.rows(frame := Frame(data, self._positions))
         modes = engine.modes(rows) if method == IMPORTANCE else self._modes(engine, rows)
@@ -220,7 +220,7 @@ class DiscreteModel(JointModel):
         return self._variables.frame(codes)
 
     def pack(self, tables: Mapping[Scope, ArrayLike]) -> Floats:
-        """The flat vector of a table for each scope."""
+        """Join a dict of tables, by scope, into a flat vector laid out as `theta` is."""
         scopes, vector = self._scopes, np.empty(self.cliques.size)
         if not isinstance(tables, Mapping) or set(tables) != set(scopes):
             odd = set(tables) ^ set(scopes) if isinstance(tables, Mapping) else scopes
@@ -249,7 +249,7 @@ class DiscreteModel(JointModel):
         max_iter: int = 1000,
         **options: Any,
     ) -> Self:
-        """Become the model of greatest entropy that has these expected statistics.
+        """Fit, in place, the maximum-entropy model that has these expected statistics.
 
         They are a flat vector, a dict of tables by scope, or a dict of features' means by name.
         """
@@ -285,7 +285,7 @@ class DiscreteModel(JointModel):
 
     @property
     def n_parameters(self) -> int:
-        """The number of weights that data could tell apart."""
+        """The number of free parameters: those weights that data could identify."""
         return count_parameters(self._form)
 
     def weight_covariance(self) -> pd.DataFrame:

@@ -48,7 +48,7 @@ class GaussianModel(JointModel):
 
     _RESULTS = (*JointModel._RESULTS, "_rows", "_covariance")
     _rows, _had_gaps = 1.0, False  # of the last fit
-    _covariance: tuple[Floats, bool] | None = None  # of the weights, where that fit had gaps
+    _covariance: tuple[Floats, bool] | None = None  # of the weights, if values were missing
 
     def declared_factors(self) -> Sequence[Factor]:
         """The family's factors."""
@@ -123,7 +123,7 @@ class GaussianModel(JointModel):
         return np.concatenate(frames.gather(_log_densities, engine, self._ancestry_of(engine)))
 
     def predict_proba(self, data: Data, v: Label, **options: Any) -> NoReturn:
-        """Not for real variables."""
+        """Raise `UnsupportedError`, since real variables have no states. Use `predict`."""
         raise UnsupportedError(f"{v!r} is real and has no states; use predict, impute or infer")
 
     def predict(
@@ -151,7 +151,7 @@ class GaussianModel(JointModel):
     def impute(
         self, data: Data, *, method: str = "exact", n_jobs: int | None = None, **options: Any
     ) -> pd.DataFrame:
-        """The frame with each row's gaps at their joint mode, which is their conditional mean."""
+        """The frame with each row's missing values at their conditional mean, the joint mode."""
         engine = self._sampler(method, options, n_jobs) or self._engine(method, options, n_jobs)
         frame = Frame(data, self._positions)
         modes = self._variables.widened(engine.modes(RealRows(frame, self._pattern.names)))
@@ -200,7 +200,7 @@ class GaussianModel(JointModel):
         max_iter: int = 1000,
         **options: Any,
     ) -> Self:
-        """Become the model of greatest entropy that has these expected statistics.
+        """Fit, in place, the maximum-entropy model that has these expected statistics.
 
         With a `covariance` matrix, of which only the graph's entries count, `mu` is the mean.
         """
@@ -260,7 +260,7 @@ class GaussianModel(JointModel):
 
     @property
     def n_parameters(self) -> int:
-        """The number of weights that data could tell apart, less those that are fixed."""
+        """The number of free parameters: identifiable weights that are not fixed."""
         if self._family.regressions and has_fixed(self._graph):
             return self._family.regressions().build(self.graph).n_parameters
         return self._form.n_weights if self._form.saturated else rank_of(self._form.matrix)
