@@ -218,3 +218,32 @@ def test_bp_on_long_loops(k):
         found = gmexp.arrays.infer(*model, method="bp", tol=1e-12, damping=damping)
         assert_allclose(found.unary_grad, truth.unary_grad, atol=1e-10)
         assert_allclose(found.pairwise_grad, truth.pairwise_grad, atol=1e-8)
+
+
+def flooding_bp(unary, tables, edges):
+    """The beliefs at a fixed point of parallel updates in logs."""
+    messages = np.zeros((2, len(edges), unary.shape[1]))  # into each edge's two ends
+    for _ in range(150):
+        beliefs = unary.copy()
+        np.add.at(beliefs, edges.T, messages)
+        rows, columns = beliefs[edges.T] - messages
+        messages[0] = np.logaddexp.reduce(tables + columns[:, None], axis=2)
+        messages[1] = np.logaddexp.reduce(tables + rows[..., None], axis=1)
+        messages -= messages.max(axis=2, keepdims=True)
+    return np.exp(beliefs - np.logaddexp.reduce(beliefs, axis=1, keepdims=True))
+
+
+@pytest.mark.parametrize("damping", [0, 0.3])
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize(("k", "n"), [(2, 8), (2, 600), (3, 60), (7, 30), (16, 20)])
+def test_bp_on_a_random_graph_with_extreme_fields(k, n, shared, damping):
+    rng = np.random.default_rng(n)
+    edges = np.unique(np.sort(rng.integers(n, size=(2 * n, 2))), axis=0)
+    edges = rng.permuted(edges[edges[:, 0] != edges[:, 1]], axis=1)
+    unary = rng.normal(size=(n, k))
+    unary[[0, 1, 2, 3], [0, 1, 0, 1]] = -np.inf, -np.inf, -750, -500
+    tables = rng.normal(0, 0.3, (k, k) if shared else (len(edges), k, k))
+    found = gmexp.arrays.infer(unary, tables, edges, method="bp", tol=1e-13, damping=damping)
+    assert_allclose(found.unary_grad, flooding_bp(unary, tables, edges), rtol=1e-10)
+    unary[1] = -np.inf
+    assert gmexp.arrays.infer(unary, tables, edges, method="bp").log_partition == -np.inf

@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike
 from gmexp._base.caching import cached_property
 from gmexp._base.errors import ModelError, TooLargeError
 from gmexp._base.memory import MOST_AXES, check_table
-from gmexp._base.segments import frozen, over_segments, starts_of
+from gmexp._base.segments import frozen, starts_of
 from gmexp._base.types import Codes, Floats, Offsets
+from gmexp._core.tables.scopes import measure
 
 MAX_ENTRIES = 2**30  # in all tables together: 8 GiB
 Plan = TypeVar("Plan")
@@ -30,12 +31,10 @@ class CliqueTable:
         self.cards: Codes = frozen(cards, np.int32)
         self.starts: Offsets = frozen(starts, np.int64)
         self.members: Codes = frozen(members, np.int32)
-        self._check_scopes()
-        n_cliques = len(self)
+        sizes, n_cliques = self._checked_sizes(), len(self)
         self.ties: Offsets = frozen(np.arange(n_cliques) if ties is None else ties, np.int64)
         if len(self.ties) != n_cliques or ((self.ties < 0) | (self.ties >= n_cliques)).any():
             raise ModelError("ties must give each clique the number of its table")
-        sizes = over_segments(np.multiply, self.cards[self.members].astype(float), self.starts)
         table_sizes = np.zeros(self.ties.max(initial=-1) + 1)
         table_sizes[self.ties] = sizes
         if table_sizes.sum() > MAX_ENTRIES:
@@ -132,16 +131,17 @@ class CliqueTable:
             self._plans.setdefault(build, build(self))
         return self._plans[build]
 
-    def _check_scopes(self) -> None:
-        starts, members, lengths = self.starts, self.members, np.diff(self.starts)
+    def _checked_sizes(self) -> Floats:
+        """The number of entries in each clique's table, if the scopes are valid."""
+        starts, members = self.starts, self.members
+        falls = (starts[1:] < starts[:-1]).any()
         if self.cards.min(initial=1) < 1:
             raise ModelError(f"variable {self.cards.argmin()} has no states")
-        if not len(starts) or starts[0] or starts[-1] != len(members) or (lengths < 0).any():
+        if not len(starts) or starts[0] or starts[-1] != len(members) or falls:
             raise ModelError("starts must rise from 0 to the number of members")
         if members.min(initial=0) < 0 or members.max(initial=-1) >= len(self.cards):
             raise ModelError(f"a clique names a variable outside 0 to {len(self.cards) - 1}")
-        keys = np.repeat(np.arange(len(lengths)) << 32, lengths) + members
-        keys.sort(kind="stable")  # nearly sorted already
-        twice = keys[1:][keys[1:] == keys[:-1]]
-        if len(twice):
-            raise ModelError(f"clique {twice[0] >> 32} has variable {twice[0] % 2**32} twice")
+        sizes, twice = measure(self.cards, starts, members)
+        if twice:
+            raise ModelError(f"clique {twice[0]} has variable {twice[1]} twice")
+        return sizes

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from gmexp._base.segments import starts_of
 from gmexp._base.types import Codes, Floats, Offsets
 from gmexp._core.tables.elimination import Eliminator, Rule
+from gmexp._core.tables.scopes import nearby
 
 HOPELESS = 1e15  # table entries at which a trial is given up
 MOST_EFFORT = 25_000_000  # steps: a few tenths of a second
@@ -35,16 +35,6 @@ class Scopes(NamedTuple):
         members = numbers[self.members]
         kept = members >= 0
         return Scopes(self.cards[variables], np.unique(starts_of(kept)[self.starts]), members[kept])
-
-    def nearby(self, start: int) -> np.ndarray:
-        """The variables connected to `start`, in breadth-first order."""
-        from scipy.sparse.csgraph import breadth_first_order
-
-        n, n_scopes = len(self.cards), len(self.starts) - 1
-        starts = np.concatenate([np.zeros(n, np.int64), self.starts])
-        links = csr_array((np.ones(len(self.members)), self.members, starts), (n + n_scopes,) * 2)
-        found = breadth_first_order(links, start, directed=False, return_predecessors=False)
-        return found[found < n]
 
 
 def find_order(scopes: Scopes, effort: float, to_beat: float = HOPELESS) -> Codes | None:
@@ -87,7 +77,7 @@ def _trials(core: Scopes) -> Iterator[tuple[Rule, Floats]]:
         yield rule, np.ones(n)
     # Greedy rules leave holes in a grid, where breadth-first order from a far corner is best.
     front = np.zeros(n)
-    reached = core.nearby(core.nearby(0)[-1])
+    reached = nearby(*core, nearby(*core, 0)[-1])
     front[reached] = np.arange(len(reached))
     yield Rule.GIVEN, front
     rng = np.random.default_rng(0)
@@ -100,5 +90,5 @@ def _trials(core: Scopes) -> Iterator[tuple[Rule, Floats]]:
 def _patch_is_too_wide(scopes: Scopes) -> bool:
     """Whether a patch of the graph is already too wide. A trial on all of it can take seconds."""
     degrees = np.bincount(scopes.members, minlength=len(scopes.cards)) * (scopes.cards > 1)
-    patch = scopes.among(scopes.nearby(int(degrees.argmax()))[:PROBE])
+    patch = scopes.among(nearby(*scopes, int(degrees.argmax()))[:PROBE])
     return find_order(patch, 0.1, HOPELESS / 1e2) is None

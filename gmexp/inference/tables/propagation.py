@@ -12,7 +12,7 @@ from gmexp._base.errors import UnsupportedError
 from gmexp._base.segments import over_segments
 from gmexp._base.types import Codes, Floats
 from gmexp._core.tables.approximate.factor_tables import FactorTables
-from gmexp._core.tables.approximate.pair_sweep import PairSweep, suits
+from gmexp._core.tables.approximate.pair_sweep import fast_sweeper
 from gmexp._core.tables.approximate.propagation import Propagation, uniform_messages
 from gmexp.inference.engine import Engine, check_damping
 from gmexp.inference.gaussian.propagation import GaussianBP
@@ -37,6 +37,7 @@ class BeliefPropagation(TableEngine):
     method = "bp"
     variants: ClassVar[tuple[type[Engine], ...]] = (GaussianBP,)
     fits = ("undirected",)
+    solves_lazily = True
     max_iter: int = 1000
     tol: float = 1e-8
     damping: float | None = None
@@ -106,7 +107,6 @@ def sum_product(
     tables = _tables(problem, problem.graph.plan(weigh), False)
     messages = uniform_messages(problem.graph) if messages is None else messages
     state = Propagation(tables, messages)
-    state.settle()
 
     def hasten(sweep: Callable[[float], float]) -> Callable[[float], float]:
         """Only with weights is there one fixed point, which any way of reaching will do."""
@@ -120,11 +120,11 @@ def sum_product(
 
     if problem.graph.forest:
         outcome = iterate(solve_forest, max_iter, tol, 0)
-    elif state.possible and suits(tables):
-        fast = PairSweep(tables, messages)
+    elif state.possible and (fast := fast_sweeper(tables, messages)):
         outcome = iterate(hasten(fast.sweep), max_iter, tol, damping)
         fast.finish()
     else:
+        state.settle()  # the first sweep's change is measured from these beliefs
         outcome = iterate(hasten(state.sweep), max_iter, tol, damping)
     state.settle()
     return state, outcome

@@ -19,9 +19,14 @@ cdef class FactorGraph:
     cdef const int32_t[::1] source_cards, source_members, homes
     cdef const int64_t[::1] source_starts, source_offsets
 
+    cdef tuple breadth_first(
+        self, const int64_t[::1] starts, const int32_t[::1] members, const int32_t[::1] hosts,
+        const int64_t[::1] heads, const int32_t[::1] around, const uint8_t[::1] free,
+    )
     cdef int link(self) except -1
     cdef int share_tables(
-        self, const int64_t[::1] source_ties, const int32_t[::1] hosts, const int32_t[::1] kept
+        self, const int64_t[::1] source_ties, const int64_t[::1] starts, const int32_t[::1] hosts,
+        const int32_t[::1] kept,
     ) except -1
     cdef bint same_shape(self, Py_ssize_t f, Py_ssize_t g) noexcept nogil
     cdef void transfer(

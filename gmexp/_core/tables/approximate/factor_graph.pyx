@@ -34,16 +34,12 @@ cdef class FactorGraph:
         self.source_starts, self.source_members = cliques.starts, cliques.members
         starts, members = free_scopes(self.source_starts, self.source_members, free)
         hosts, heads, around = find_hosts(starts, members, free.shape[0])
-        variables, kept, n_components = breadth_first(starts, members, hosts, heads, around, free)
-        self.variables, self.n, self.n_factors = variables, len(variables), len(kept)
-        ranks = np.full(free.shape[0], -1, np.int32)
-        ranks[variables] = np.arange(self.n, dtype=np.int32)
-        self.ranks, self.cards = ranks, cliques.cards[variables]
+        kept, n_components = self.breadth_first(starts, members, hosts, heads, around, free)
+        self.cards = cliques.cards.take(self.variables)
         self.state_starts = running(self.cards)
         self.n_states, self.most_states = self.state_starts[self.n], np.max(self.cards, initial=1)
-        self.starts, self.members = renamed(starts, members, kept, ranks)
         self.forest = self.members.shape[0] == self.n + self.n_factors - n_components
-        self.share_tables(cliques.ties, hosts, kept)
+        self.share_tables(cliques.ties, starts, hosts, kept)
         self.link()
 
     def fold(self, const double[::1] theta, const int32_t[::1] evidence):
@@ -82,29 +78,71 @@ cdef class FactorGraph:
                 total += logs[self.bounds[self.ties[f]] + cell]
         return <double>total
 
+    cdef tuple breadth_first(
+        self, const int64_t[::1] starts, const int32_t[::1] members, const int32_t[::1] hosts,
+        const int64_t[::1] heads, const int32_t[::1] around, const uint8_t[::1] free,
+    ):
+        """Number the free variables and the hosts in the order met. Returns those hosts, and the
+        number of components."""
+        cdef int32_t[::1] ranks = np.full(free.shape[0], -1, np.int32), queue = np.empty_like(ranks)
+        cdef int32_t[::1] kept = np.empty_like(hosts), renamed = np.empty_like(members)
+        cdef int64_t[::1] new_starts = np.empty_like(starts)
+        cdef uint8_t[::1] waiting = np.equal(hosts, np.arange(len(hosts), dtype=np.int32)).view("B")
+        cdef Py_ssize_t root, k, i, c, front = 0, end = 0, n_kept = 0, size = 0, n_components = 0
+        new_starts[0] = 0
+        for root in range(free.shape[0]):
+            if free[root] and ranks[root] < 0:
+                queue[end], ranks[root] = root, end
+                end += 1
+                n_components += 1
+            while front < end:
+                for k in range(heads[queue[front]], heads[queue[front] + 1]):
+                    c = around[k]
+                    if not waiting[c]:
+                        continue
+                    for i in range(starts[c], starts[c + 1]):
+                        if ranks[members[i]] < 0:
+                            queue[end], ranks[members[i]] = members[i], end
+                            end += 1
+                        renamed[size] = ranks[members[i]]
+                        size += 1
+                    kept[n_kept], waiting[c], new_starts[n_kept + 1] = c, False, size
+                    n_kept += 1
+                front += 1
+        self.variables, self.ranks, self.n, self.n_factors = queue[:end], ranks, end, n_kept
+        self.starts, self.members = new_starts[:n_kept + 1], renamed[:size]
+        return kept[:n_kept], n_components
+
     cdef int share_tables(
-        self, const int64_t[::1] source_ties, const int32_t[::1] hosts, const int32_t[::1] kept
+        self, const int64_t[::1] source_ties, const int64_t[::1] starts, const int32_t[::1] hosts,
+        const int32_t[::1] kept,
     ) except -1:
         """Give each factor a table and each clique a home. Tied cliques, if whole, stay tied."""
         cdef Py_ssize_t n_cliques = hosts.shape[0], n_tables = 0, c, f, i, size, arity
-        cdef int32_t[::1] homes = np.array(hosts), shared = np.full(n_cliques, -1, np.int32)
+        cdef int32_t[::1] homes = np.empty_like(hosts), shared = np.full(n_cliques, -1, np.int32)
         cdef int32_t[::1] ties = np.empty(self.n_factors, np.int32), firsts = np.empty_like(ties)
-        cdef int64_t[::1] bounds = np.full(self.n_factors + 1, self.n_states)
-        cdef uint8_t[::1] hosting = np.zeros(n_cliques, np.uint8)
-        cdef int32_t table
-        cdef bint whole
+        cdef int64_t[::1] bounds = np.empty(self.n_factors + 1, np.int64)
+        cdef bint uniform = self.n_states == self.n * self.most_states
+        cdef int32_t tie
+        bounds[0] = self.n_states
+        # Until its turn, a host's home is its tie, or -1 if it is not whole. Factors come in no
+        # order of the cliques, so each reads only that.
+        for c in range(n_cliques):
+            arity = self.source_starts[c + 1] - self.source_starts[c]
+            homes[c] = source_ties[c] if arity == starts[c + 1] - starts[c] else -1
         for c in range(n_cliques):
             if hosts[c] >= 0 and hosts[c] != c:
-                hosting[hosts[c]] = True
+                homes[hosts[c]] = -1
         for f in range(self.n_factors):
             c, arity = kept[f], self.starts[f + 1] - self.starts[f]
-            whole = not hosting[c] and arity == self.source_starts[c + 1] - self.source_starts[c]
-            table = shared[source_ties[c]]
-            if whole and table >= 0 and self.same_shape(f, firsts[table]):
-                ties[f], homes[c] = table, NOWHERE
+            tie = homes[c]
+            if tie >= 0 and shared[tie] >= 0 and (
+                uniform or self.same_shape(f, firsts[shared[tie]])
+            ):
+                ties[f], homes[c] = shared[tie], NOWHERE
                 continue
-            if whole:
-                shared[source_ties[c]] = n_tables
+            if tie >= 0:
+                shared[tie] = n_tables
             size = 1
             for i in range(self.starts[f], self.starts[f + 1]):
                 size *= self.cards[self.members[i]]
@@ -113,8 +151,8 @@ cdef class FactorGraph:
             n_tables += 1
             self.widest, self.largest_table = max(self.widest, arity), max(self.largest_table, size)
         for c in range(n_cliques):
-            if hosts[c] >= 0 and hosts[c] != c:
-                homes[c] = homes[hosts[c]]
+            if hosts[c] != c:
+                homes[c] = homes[hosts[c]] if hosts[c] >= 0 else hosts[c]
         self.homes, self.ties, self.size = homes, ties, bounds[n_tables] + 1
         self.firsts, self.bounds = np.array(firsts[:n_tables]), np.array(bounds[:n_tables + 1])
         return 0
@@ -135,7 +173,7 @@ cdef class FactorGraph:
         cdef int32_t[:, ::1] onward = np.full((2, n_links), -1, np.int32)
         cdef uint8_t[::1] axes = np.empty(n_links, np.uint8)
         cdef int64_t[::1] places = np.zeros(n_links + 1, np.int64)
-        self.link_starts = running(np.bincount(self.members, minlength=self.n))
+        self.link_starts = running(counted(self.members, self.n))
         cdef int64_t[::1] ends = np.array(self.link_starts)
         for f in range(self.n_factors):
             for i in range(self.starts[f], self.starts[f + 1]):
@@ -207,7 +245,17 @@ cdef running(lengths):
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
+cdef counted(const int32_t[::1] values, Py_ssize_t n):
+    cdef int32_t[::1] counts = np.zeros(n, np.int32)
+    cdef Py_ssize_t i
+    for i in range(values.shape[0]):
+        counts[values[i]] += 1
+    return counts
+
+
 cdef free_scopes(const int64_t[::1] starts, const int32_t[::1] members, const uint8_t[::1] free):
+    if np.all(free):
+        return starts, members
     cdef int64_t[::1] new_starts = np.zeros(starts.shape[0], np.int64)
     cdef int32_t[::1] kept = np.empty(members.shape[0] + 1, np.int32)
     cdef Py_ssize_t c, i, end = 0
@@ -217,21 +265,6 @@ cdef free_scopes(const int64_t[::1] starts, const int32_t[::1] members, const ui
             end += free[members[i]]
         new_starts[c + 1] = end
     return new_starts, kept[:end]
-
-
-cdef renamed(
-    const int64_t[::1] starts, const int32_t[::1] members, const int32_t[::1] kept,
-    const int32_t[::1] ranks,
-):
-    cdef int64_t[::1] new_starts = np.zeros(kept.shape[0] + 1, np.int64)
-    cdef int32_t[::1] new_members = np.empty(members.shape[0], np.int32)
-    cdef Py_ssize_t f, i, end = 0
-    for f in range(kept.shape[0]):
-        for i in range(starts[kept[f]], starts[kept[f] + 1]):
-            new_members[end] = ranks[members[i]]
-            end += 1
-        new_starts[f + 1] = end
-    return new_starts, new_members[:end]
 
 
 cdef find_hosts(const int64_t[::1] starts, const int32_t[::1] members, Py_ssize_t n):
@@ -276,32 +309,3 @@ cdef find_hosts(const int64_t[::1] starts, const int32_t[::1] members, Py_ssize_
                 hosts[c] = other
                 break
     return hosts, heads, around
-
-
-cdef breadth_first(
-    const int64_t[::1] starts, const int32_t[::1] members, const int32_t[::1] hosts,
-    const int64_t[::1] heads, const int32_t[::1] around, const uint8_t[::1] free,
-):
-    """The free variables and the hosts, in the order met; and the number of components."""
-    cdef int32_t[::1] queue = np.empty(free.shape[0], np.int32)
-    cdef int32_t[::1] kept = np.empty(hosts.shape[0], np.int32)
-    cdef uint8_t[::1] waiting = np.array(free), met = np.zeros(hosts.shape[0], np.uint8)
-    cdef Py_ssize_t root, k, i, c, front = 0, end = 0, n_kept = 0, n_components = 0
-    for root in range(free.shape[0]):
-        if waiting[root]:
-            queue[end], waiting[root] = root, False
-            end += 1
-            n_components += 1
-        while front < end:
-            for k in range(heads[queue[front]], heads[queue[front] + 1]):
-                c = around[k]
-                if hosts[c] != c or met[c]:
-                    continue
-                kept[n_kept], met[c] = c, True
-                n_kept += 1
-                for i in range(starts[c], starts[c + 1]):
-                    if waiting[members[i]]:
-                        queue[end], waiting[members[i]] = members[i], False
-                        end += 1
-            front += 1
-    return np.asarray(queue[:end]), kept[:n_kept], n_components

@@ -11,12 +11,11 @@ from libc.stdlib cimport calloc, free
 
 from .factor_graph cimport FactorGraph
 from gmexp._core.logs cimport best_of, exp_below_peak, peak_of, softmax, sum_of
+from gmexp._core.memory cimport aligned
 from .products cimport by_columns, by_potts, by_rows
 from gmexp._core.simd cimport fast_log, inline_void, larger, simd_void, target
 
 import numpy as np
-
-from gmexp._core.tables.junction import aligned
 
 
 cdef double TRUSTED = 1e-280  # underflow is negligible in a sum this large
@@ -35,7 +34,7 @@ cdef class FactorTables:
         const int32_t[::1] firsts, const double[:] weights, bint maximum,
     ):
         cdef Py_ssize_t n_tables = firsts.shape[0], t, f, rows, size, room = 0
-        cdef const Py_ssize_t[::1] uses = np.bincount(numbers, minlength=n_tables)
+        cdef int32_t[::1] uses = np.zeros(n_tables, np.int32)
         cdef Table* table
         cdef bint pair, filling
         self.graph, self.logs, self.numbers, self.maximum = graph, logs, numbers, maximum
@@ -43,8 +42,10 @@ cdef class FactorTables:
         self.tables = <Table*>calloc(n_tables + 1, sizeof(Table))
         if self.tables == NULL:
             raise MemoryError
+        for f in range(numbers.shape[0]):
+            uses[numbers[f]] += 1
         for filling in (False, True):  # the first round finds the room that is needed
-            self.scaled, room = aligned(room + 1), 0
+            self.scaled, room = aligned(np.empty, room + 1), 0
             for t in range(n_tables):
                 table, f = &self.tables[t], firsts[t]
                 pair = graph.starts[f + 1] - graph.starts[f] == 2

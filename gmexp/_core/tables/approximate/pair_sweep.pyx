@@ -4,17 +4,19 @@ A message is at least its table's least entry over its greatest, so the tables a
 nothing can underflow. Where that holds of the product of a variable's messages too, and there are
 no weights, messages stay probabilities, and a sweep takes no log and no exp.
 
-One message is a long chain of dependent steps, so those that no variable yet needs wait, and go
-through each step together. A variable's states are taken a vector at a time. The last vector
-overlaps the one before it, so nothing is padded.
+One message is a long chain of dependent steps, so small batches of them move through a pipeline:
+while one is multiplied by its tables, the next is read from memory and the last is written back.
+A variable's states are taken a vector at a time. The last vector overlaps the one before it, so
+nothing is padded.
 """
 
-from libc.math cimport exp, fabs, log
-from libc.stdint cimport int32_t, int64_t, uint8_t
+from libc.math cimport INFINITY, exp, fabs, log
+from libc.stdint cimport int32_t, int64_t
 
 from .factor_graph cimport FactorGraph
 from .factor_tables cimport FactorTables, Table
 from gmexp._core.logs cimport peak_of
+from gmexp._core.memory cimport aligned
 from gmexp._core.simd cimport (
     fast_exp, fast_log, inline_double, inline_void, larger, simd_void, target,
 )
@@ -22,23 +24,28 @@ from gmexp._core.vectors cimport across, duo, has_octets, octet, prefetch, quad,
 
 import numpy as np
 
-from gmexp._core.tables.junction import aligned
+from .odds_sweep import OddsSweep
 
 
 cdef enum:
-    BATCH = 256  # entries in messages that are sent together
-    AHEAD = 32  # links, or variables
+    BATCH = 64  # entries in messages that are sent together
+    AHEAD = 24  # messages
     GROUP = 4  # the most vectors that stay in registers
     TOGETHER = 4  # messages whose sums stay there too, with the widest vectors
     DEEPEST = 600  # the log of the least number that leaves room to spare
 
 
+cdef struct Send:
+    int32_t variable, link, to
+    int32_t side  # twice the table's number, plus the sender's axis
+    int32_t needs  # how many of the pass's messages must be in place first
+
+
 cdef struct Pass:
-    Py_ssize_t n, card
+    Py_ssize_t n_sends, card, sign
+    const Send* sends
     const int64_t* link_starts
-    const int32_t* onward
     const int32_t* factors
-    const uint8_t* axes
     const int32_t* numbers
     const Table* tables
     const double* fields
@@ -46,83 +53,106 @@ cdef struct Pass:
     double* scratch
     double* changes
     double damping
-    bint rising, logs, several  # whether there are several tables
+    bint logs
 
 
-def suits(FactorTables tables):
-    """Whether `PairSweep` can take these tables."""
+def fast_sweeper(FactorTables tables, messages):
+    """A `PairSweep` or an `OddsSweep`; or None, if neither can take these tables."""
     cdef FactorGraph graph = tables.graph
+    cdef Py_ssize_t card = graph.most_states, t, v
     cdef const Table* table
-    cdef Py_ssize_t t
-    if graph.widest != 2 or graph.n_states != graph.n * graph.most_states:
-        return False
+    cdef double deepest = 0, most
+    cdef bint logs = False
+    if graph.widest != 2 or graph.n_states != graph.n * card:
+        return None
     for t in range(tables.n_tables):
         table = &tables.tables[t]
+        deepest, logs = larger(deepest, table.depth), logs or table.weight != 1
         if table.depth > DEEPEST / 2:
-            return False
-        if table.potts and table.scaled[graph.most_states] > 1e4 * exp(-table.depth):
-            return False  # its diagonal would be lost in a subtraction
-    return True
+            return None
+        if table.potts and table.scaled[card] > 1e4 * exp(-table.depth):
+            return None  # its diagonal would be lost in a subtraction
+    most = deepest + log(card)
+    for v in range(graph.n):
+        if tables.logs[v * card] == -INFINITY == peak_of(&tables.logs[v * card], card):
+            return None
+        if not logs and (1 + graph.link_starts[v + 1] - graph.link_starts[v]) * most > DEEPEST:
+            logs = depth_at(tables, v) > DEEPEST
+    if card == 2 and not logs and deepest <= DEEPEST / 3:
+        return OddsSweep(tables, messages)
+    return PairSweep(tables, messages, logs)
+
+
+cdef double depth_at(FactorTables tables, Py_ssize_t v) noexcept:
+    """How far below 1 the product of a variable's messages can lie, in logs."""
+    cdef Py_ssize_t card = tables.graph.most_states, link
+    cdef double total = 0, deepest = 0, depth
+    for link in range(tables.graph.link_starts[v], tables.graph.link_starts[v + 1]):
+        depth = tables.tables[tables.numbers[tables.graph.link_factors[link]]].depth
+        total, deepest = total + depth + log(card), larger(deepest, depth)
+    return total + deepest * (card == 2)  # odds take a table twice
 
 
 cdef class PairSweep:
-    """Works in place on `messages`, which are logs before, and again after `finish`."""
+    """Works in place on `messages`, which are logs before, and again after `finish`. Unless they
+    stay `logs` in between, they start as uniform."""
 
     cdef FactorTables tables
     cdef double[::1] messages, scratch, changes
     cdef const double[::1] fields
-    cdef bint logs, odds
+    cdef int32_t[:, :, ::1] sends
+    cdef bint logs
 
-    def __init__(self, FactorTables tables, double[::1] messages):
+    def __init__(self, FactorTables tables, double[::1] messages, bint logs):
         cdef FactorGraph graph = tables.graph
-        cdef Py_ssize_t card = graph.most_states, v, link
-        cdef double depth, deepest, log_card = log(card)
-        cdef const Table* table
+        cdef Py_ssize_t card = graph.most_states, room = BATCH + TOGETHER * (card + 8), rising
         cdef double[::1] fields
-        self.tables, self.messages, self.fields = tables, messages, tables.logs
-        self.scratch, self.changes = aligned(4 * (BATCH + card + 8)), aligned(BATCH + card + 8)
-        for v in range(graph.n):
-            depth = deepest = 0
-            for link in range(graph.link_starts[v], graph.link_starts[v + 1]):
-                table = &tables.tables[tables.numbers[graph.link_factors[link]]]
-                depth += table.depth + log_card
-                deepest = larger(deepest, table.depth * (card == 2))  # odds take a table twice
-                self.logs |= depth + deepest > DEEPEST or table.weight != 1
-        if self.logs:
+        self.tables, self.messages, self.fields, self.logs = tables, messages, tables.logs, logs
+        self.scratch, self.changes = aligned(np.empty, 4 * room), aligned(np.empty, room)
+        self.sends = np.zeros((2, graph.n_factors + AHEAD, sizeof(Send) // 4), np.int32)
+        for rising in range(2):
+            self.list_sends(<Send*>&self.sends[rising, 0, 0], rising)
+        if logs:
             np.maximum(messages, -DEEPEST / 2, out=np.asarray(messages))
         else:
-            fields = aligned(graph.n_states)
-            self.fields = fields
+            self.fields = fields = aligned(np.empty, graph.n_states)
             leave_logs(&fields[0], &tables.logs[0], graph.n, card)
-            self.odds = card == 2
-            messages[:] = 1 if self.odds else 1.0 / card
+            np.asarray(messages).fill(1.0 / card)
+
+    cdef int list_sends(self, Send* sends, bint rising) except -1:
+        cdef FactorGraph graph = self.tables.graph
+        cdef int32_t[::1] needs = np.zeros(graph.n, np.int32)
+        cdef Py_ssize_t step, v, link, f, axis, count = 0
+        for step in range(graph.n):
+            v = step if rising else graph.n - 1 - step
+            for link in range(graph.link_starts[v], graph.link_starts[v + 1]):
+                if graph.onward[rising, link] >= 0:
+                    f, axis = graph.link_factors[link], graph.link_axes[link]
+                    sends[count] = Send(
+                        v, link, graph.onward[rising, link], 2 * self.tables.numbers[f] + axis,
+                        needs[v],
+                    )
+                    count += 1
+                    needs[graph.members[2 * f + 1 - axis]] = count
+        return 0
 
     def sweep(self, double damping):
         """Update every message once. Returns the largest relative change."""
         cdef FactorGraph graph = self.tables.graph
         cdef Pass state = Pass(
-            graph.n, graph.most_states, &graph.link_starts[0], NULL, &graph.link_factors[0],
-            &graph.link_axes[0], &self.tables.numbers[0], self.tables.tables, &self.fields[0],
-            &self.messages[0], &self.scratch[0], &self.changes[0], damping, False, self.logs,
-            self.tables.n_tables > 1,
+            graph.n_factors, graph.most_states, 0, NULL, &graph.link_starts[0],
+            &graph.link_factors[0], &self.tables.numbers[0], self.tables.tables, &self.fields[0],
+            &self.messages[0], &self.scratch[0], &self.changes[0], damping, self.logs,
         )
         cdef int rising
         with nogil:
             self.changes[:] = 0
             for rising in range(2):
-                state.rising, state.onward = rising, &graph.onward[rising, 0]
-                if self.odds:
-                    run_on_odds(&state)
-                else:
-                    run(&state)
+                state.sign, state.sends = 2 * rising - 1, <Send*>&self.sends[rising, 0, 0]
+                run(&state)
         return peak_of(state.changes, self.changes.shape[0])
 
     def finish(self):
-        cdef Py_ssize_t link
-        cdef double odds
-        for link in range(self.messages.shape[0] // 2 - 1 if self.odds else -1, -1, -1):
-            odds = self.messages[link]
-            self.messages[2 * link], self.messages[2 * link + 1] = 1 / (1 + odds), odds / (1 + odds)
         if not self.logs:
             with nogil:
                 take_logs(&self.messages[0], self.messages.shape[0])
@@ -145,68 +175,6 @@ cdef simd_void take_logs(target messages, Py_ssize_t n) noexcept nogil:
     cdef Py_ssize_t i
     for i in range(n):
         messages[i] = fast_log(messages[i])
-
-
-cdef simd_void run_on_odds(Pass* p) noexcept nogil:
-    """With two states a message is one number, the second's odds, and needs no normalising."""
-    if p.several:
-        pass_odds(p, True, p.damping != 0)
-    elif p.damping:
-        pass_odds(p, False, True)
-    else:
-        pass_odds(p, False, False)
-
-
-cdef inline inline_void pass_odds(Pass* state, bint several, bint damped) noexcept nogil:
-    cdef Pass p = state[0]
-    cdef Py_ssize_t sign = 1 if p.rising else -1, v = 0 if p.rising else p.n - 1, link, end, _
-    cdef double first, belief, change = p.changes[0]
-    cdef double only[4]
-    cdef const double* around
-    for link in range(4):
-        only[link] = p.tables.scaled[link]
-    cdef const double* table = NULL if several else only
-    for _ in range(p.n):
-        first, belief = p.fields[2 * v], p.fields[2 * v + 1]
-        link, end = p.link_starts[v], p.link_starts[v + 1]
-        around, v = p.messages + link, v + sign
-        if end - link == 4:  # as in a grid; each link then has a branch of its own to predict
-            belief *= (around[0] * around[1]) * (around[2] * around[3])
-            send_odds(&p, link, first, belief, table, damped, &change)
-            send_odds(&p, link + 1, first, belief, table, damped, &change)
-            send_odds(&p, link + 2, first, belief, table, damped, &change)
-            send_odds(&p, link + 3, first, belief, table, damped, &change)
-            continue
-        while around < p.messages + end:
-            belief *= around[0]
-            around += 1
-        while link < end:
-            send_odds(&p, link, first, belief, table, damped, &change)
-            link += 1
-    p.changes[0] = change
-
-
-cdef inline inline_void send_odds(
-    const Pass* p, Py_ssize_t link, double first, double belief, const double* table, bint damped,
-    double* change,
-) noexcept nogil:
-    """`table` is NULL unless all links share it."""
-    cdef Py_ssize_t to = p.onward[link], corner
-    cdef double rival, old, above, below, new_share, old_share
-    if to < 0:
-        return
-    if table == NULL:
-        table = table_of(p, link).scaled
-    # The cavity is (first, belief / message), here times the message to save a division.
-    rival, old, corner = first * p.messages[link], p.messages[to], p.axes[link]
-    above = rival * table[1 + corner] + belief * table[3]
-    below = rival * table[0] + belief * table[2 - corner]
-    if fabs(above - old * below) > change[0] * above:
-        change[0] = fabs(above - old * below) / above
-    if damped:  # the probabilities, so that the order of the states does not matter
-        new_share, old_share = (1 - p.damping) * (1 + old), p.damping * (above + below)
-        above, below = new_share * above + old_share * old, new_share * below + old_share
-    p.messages[to] = above / below
 
 
 cdef simd_void run(Pass* p) noexcept nogil:
@@ -235,126 +203,147 @@ cdef simd_void run(Pass* p) noexcept nogil:
 cdef inline inline_void run_as(
     Pass* state, Py_ssize_t card, Py_ssize_t count, Py_ssize_t group, vector* cavities
 ) noexcept nogil:
-    """One pass, with `count` vectors to a variable, and `group` of them in registers."""
+    """One pass, with `count` vectors to a variable, and `group` of them in registers.
+
+    Sends before `stored` are in place. Up to `summed` they have their totals, up to `multiplied`
+    their products, and up to `read` their cavities.
+    """
     cdef Pass p = state[0]
-    cdef Py_ssize_t width = sizeof(vector) // 8, most = max(BATCH // (count * width), 1)
-    cdef Py_ssize_t sign = 1 if p.rising else -1, v = 0 if p.rising else p.n - 1
-    cdef Py_ssize_t link, end, waiting, nearest, b, start
-    cdef vector* belief = cavities + 3 * most * count
-    cdef vector message
-    cdef int32_t senders[BATCH]
-    link = end = -1
-    while True:
-        waiting, nearest = 0, p.link_starts[p.n]
-        while waiting < most:
-            if link == end:
-                if v < 0 or v == p.n or nearest <= sign * (p.link_starts[v + p.rising] - p.rising):
-                    break  # this variable needs a message of the batch
-                link, end = p.link_starts[v], p.link_starts[v + 1]
-                gather(belief, &p, v, card, count)
-                for b in range(card // 8):
-                    prefetch(p.fields + (v + sign * AHEAD) * card + 8 * b)
-                v += sign
-                continue
-            for b in range(card // 8):  # the hardware does not prefetch backwards
-                prefetch(p.messages + (link + sign * AHEAD) * card + 8 * b)
-            if p.onward[link] >= 0:
-                for b in range(count):
-                    start = link * card + offset(b, count, card, width)
-                    message = (<vector*>(p.messages + start))[0]
-                    cavities[waiting * count + b] = (
-                        belief[b] - message if p.logs else belief[b] / message
-                    )
-                for b in range(card // 8):
-                    prefetch(p.messages + p.onward[link] * card + 8 * b)
-                senders[waiting], nearest = link, min(nearest, sign * p.onward[link])
-                waiting += 1
-            link += 1
-        if not waiting:
-            return
-        send(&p, senders, waiting, cavities, card, count, group)
-
-
-cdef inline inline_void send(
-    const Pass* p, const int32_t* senders, Py_ssize_t n, vector* cavities, Py_ssize_t card,
-    Py_ssize_t count, Py_ssize_t group,
-) noexcept nogil:
-    """Turn a batch of cavities into messages."""
-    cdef Py_ssize_t width = sizeof(vector) // 8, size = n * count * width, m, b, i
-    cdef vector* fresh = cavities + n * count
-    cdef vector* old = fresh + n * count
+    cdef Py_ssize_t width = sizeof(vector) // 8, most = max(BATCH // (count * width), TOGETHER)
+    cdef Py_ssize_t stored = 0, summed = 0, multiplied = 0, read = 0, sender = -1, m
+    cdef vector* fresh = cavities + most * count
+    cdef vector* waiting = fresh + most * count
+    cdef vector* belief = waiting + most * count
+    cdef double shares[BATCH]
     cdef vector own  # 1 in the lanes of the last vector that the one before it lacks
-    cdef double* message
-    cdef double share
-    cdef const Table* table
-    cdef bint axis, alike
-    for i in range(width):
-        (<double*>&own)[i] = i >= count * width - card
-    for i in range(size if p.logs else 0):
-        (<double*>cavities)[i] = fast_exp((<double*>cavities)[i])
-    m = 0
-    while m < n:
-        table, axis = table_of(p, senders[m]), p.axes[senders[m]]
-        alike = width == 8 and m + TOGETHER <= n and table.flipped != NULL
-        for i in range(1, TOGETHER if alike else 0):
-            alike &= (p.axes[senders[m + i]] == axis) & (table_of(p, senders[m + i]) == table)
-        if alike:
-            combine_rows(
-                fresh + m * count, table.flipped if axis else table.scaled, cavities + m * count,
-                TOGETHER, card, count, group,
-            )
-        else:
-            multiply(fresh + m * count, table, axis, cavities + m * count, &own, card, count, group)
-        m += TOGETHER if alike else 1
-    for m in range(n):
-        share = 1 / total(fresh + m * count, &own, count)
-        message = p.messages + p.onward[senders[m]] * card
-        for b in range(count):
-            fresh[m * count + b] *= share
-            old[m * count + b] = (<vector*>(message + offset(b, count, card, width)))[0]
-    blend(<double*>fresh, <double*>old, p.changes, size, p.damping, p.logs)
-    for m in range(n):
-        message = p.messages + p.onward[senders[m]] * card
-        for b in range(count):
-            (<vector*>(message + offset(b, count, card, width)))[0] = fresh[m * count + b]
-
-
-cdef inline inline_void blend(
-    target fresh, const double* old, target changes, Py_ssize_t n, double damping, bint logs
-) noexcept nogil:
-    cdef double value
-    cdef Py_ssize_t i
-    if logs:
-        for i in range(n):
-            value = fast_log(fresh[i])
-            changes[i] = larger(changes[i], fabs(old[i] - value))
-            fresh[i] = value * (1 - damping) + old[i] * damping
-    else:
-        for i in range(n):
-            changes[i] = larger(changes[i], fabs(old[i] - fresh[i]) / fresh[i])
-            fresh[i] = fresh[i] * (1 - damping) + old[i] * damping
+    for m in range(width):
+        (<double*>&own)[m] = m >= count * width - card
+    while stored < p.n_sends:
+        store(&p, p.sends + stored, summed - stored, waiting, shares, card, count)
+        for m in range(multiplied - summed):
+            shares[m] = 1 / total(fresh + m * count, &own, count)
+        fresh, waiting = waiting, fresh
+        multiply_all(
+            &p, p.sends + multiplied, read - multiplied, fresh, cavities, &own, card, count, group
+        )
+        stored, summed, multiplied = summed, multiplied, read
+        for m in range(min(most, p.n_sends - read)):
+            if p.sends[read].needs > stored:
+                break
+            if p.sends[read].variable != sender:
+                sender = p.sends[read].variable
+                gather(belief, &p, sender, card, count, group)
+            exclude(cavities + m * count, belief, &p, p.sends + read, card, count)
+            read += 1
 
 
 cdef inline inline_void gather(
-    vector* belief, const Pass* p, Py_ssize_t v, Py_ssize_t card, Py_ssize_t count
+    vector* belief, const Pass* p, Py_ssize_t v, Py_ssize_t card, Py_ssize_t count,
+    Py_ssize_t group,
 ) noexcept nogil:
-    cdef Py_ssize_t width = sizeof(vector) // 8, link, b, start
+    cdef Py_ssize_t width = sizeof(vector) // 8, turn, first, link, b, start
+    cdef const double* row
     cdef double scalar
-    cdef vector part, message
-    for b in range(count):
-        start = offset(b, count, card, width)
-        part = (<vector*>(p.fields + v * card + start))[0]
+    cdef vector parts[GROUP]
+    for turn in range((count + group - 1) // group):
+        first, row = min(turn * group, count - group), p.fields + v * card
+        for b in range(group):
+            start = offset(first + b, count, card, width)
+            parts[b] = (<vector*>(row + start))[0]
+            if card >= 8:  # the hardware does not prefetch backwards
+                prefetch(row + p.sign * (AHEAD // 2) * card + start)
         for link in range(p.link_starts[v], p.link_starts[v + 1]):
-            message = (<vector*>(p.messages + link * card + start))[0]
-            if p.logs:
-                part += message * table_of(p, link).weight
-            else:
-                part *= message
-        belief[b] = part
+            row = p.messages + link * card
+            for b in range(group):
+                start = offset(first + b, count, card, width)
+                if card >= 8:
+                    prefetch(row + p.sign * 2 * AHEAD * card + start)
+                if p.logs:
+                    scalar = p.tables[p.numbers[p.factors[link]]].weight
+                    parts[b] += (<vector*>(row + start))[0] * scalar
+                else:
+                    parts[b] *= (<vector*>(row + start))[0]
+        for b in range(group):
+            belief[first + b] = parts[b]
     if p.logs:
         scalar = peak_of(<double*>belief, count * width)
         for b in range(count):
             belief[b] -= scalar
+
+
+cdef inline inline_void exclude(
+    vector* cavity, vector* belief, const Pass* p, const Send* send, Py_ssize_t card,
+    Py_ssize_t count,
+) noexcept nogil:
+    cdef Py_ssize_t width = sizeof(vector) // 8, b
+    cdef const double* row = p.messages + send.link * card
+    cdef vector message
+    for b in range((card + 7) // 8):
+        prefetch(p.messages + send[AHEAD].to * card + 8 * b)
+    for b in range(count):
+        message = (<vector*>(row + offset(b, count, card, width)))[0]
+        cavity[b] = belief[b] - message if p.logs else belief[b] / message
+
+
+cdef inline inline_void multiply_all(
+    const Pass* p, const Send* sends, Py_ssize_t n, vector* out, vector* cavities, vector* own,
+    Py_ssize_t card, Py_ssize_t count, Py_ssize_t group,
+) noexcept nogil:
+    cdef Py_ssize_t width = sizeof(vector) // 8, m = 0, i
+    cdef const Table* table
+    cdef bint axis, alike
+    for i in range(n * count * width if p.logs else 0):
+        (<double*>cavities)[i] = fast_exp((<double*>cavities)[i])
+    while m < n:
+        table, axis = p.tables + (sends[m].side >> 1), sends[m].side & 1
+        alike = width == 8 and m + TOGETHER <= n and table.flipped != NULL
+        for i in range(1, TOGETHER if alike else 0):
+            alike &= sends[m + i].side == sends[m].side
+        if alike:
+            combine_rows(
+                out + m * count, table.flipped if axis else table.scaled, cavities + m * count,
+                TOGETHER, card, count, group,
+            )
+        else:
+            multiply(out + m * count, table, axis, cavities + m * count, own, card, count, group)
+        m += TOGETHER if alike else 1
+
+
+cdef inline inline_void store(
+    const Pass* p, const Send* sends, Py_ssize_t n, vector* fresh, const double* shares,
+    Py_ssize_t card, Py_ssize_t count,
+) noexcept nogil:
+    """Normalise a batch of products, and blend them into their messages."""
+    cdef Py_ssize_t width = sizeof(vector) // 8, m, b, i
+    cdef vector last, old, value, step
+    cdef double* message
+    if p.logs:
+        for m in range(n):
+            for b in range(count):
+                fresh[m * count + b] *= shares[m]
+        for i in range(n * count * width):
+            (<double*>fresh)[i] = fast_log((<double*>fresh)[i])
+    for m in range(n):
+        message = p.messages + sends[m].to * card
+        last = (<vector*>(message + card - width))[0]  # before an overlap changes it
+        for b in range(count):
+            old, value = (<vector*>message)[b] if b < count - 1 else last, fresh[m * count + b]
+            if p.logs:
+                step = old - value
+            else:
+                value *= shares[m]
+                step = (old - value) / value
+            fresh[m * count + b] = step
+            (<vector*>(message + offset(b, count, card, width)))[0] = (
+                value * (1 - p.damping) + old * p.damping
+            )
+    widen(p.changes, <double*>fresh, n * count * width)
+
+
+cdef inline inline_void widen(target most, const double* steps, Py_ssize_t n) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(n):
+        most[i] = larger(most[i], fabs(steps[i]))
 
 
 cdef inline inline_void multiply(
@@ -407,10 +396,6 @@ cdef inline inline_void combine_rows(
         for m in range(n):
             for b in range(group):
                 out[m * count + first + b] = sums[m][b]
-
-
-cdef inline const Table* table_of(const Pass* p, Py_ssize_t link) noexcept nogil:
-    return &p.tables[p.numbers[p.factors[link]]] if p.several else p.tables
 
 
 cdef inline Py_ssize_t offset(

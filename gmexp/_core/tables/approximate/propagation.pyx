@@ -8,18 +8,18 @@ A message is -inf only where the zeros of the tables prove a state impossible. A
 `floor`, so that a loop which feeds on itself cannot overflow into a false proof.
 """
 
+cimport cython
 from libc.math cimport INFINITY, fabs
-from libc.stdint cimport int32_t
+from libc.stdint cimport int32_t, int64_t
 from libc.string cimport memcpy
 
 from .factor_graph cimport MAX_ARITY, FactorGraph
 from .factor_tables cimport FactorTables
-from gmexp._core.logs cimport best_of, peak_of, softmax, without
-from gmexp._core.simd cimport inline_void, larger, simd_void, target
+from gmexp._core.logs cimport best_of, peak_of, softmax, sum_of, without
+from gmexp._core.memory cimport aligned
+from gmexp._core.simd cimport fast_exp, inline_void, larger, simd_void, target
 
 import numpy as np
-
-from gmexp._core.tables.junction import aligned
 
 
 cdef enum:
@@ -27,11 +27,10 @@ cdef enum:
 
 
 def uniform_messages(FactorGraph graph):
-    messages = aligned(graph.places[graph.members.shape[0]])
-    messages[:] = 0
-    return messages
+    return np.asarray(aligned(np.zeros, graph.places[graph.members.shape[0]]))
 
 
+@cython.final
 cdef class Propagation:
     """`messages` are changed in place. One thread may use it at a time.
 
@@ -75,13 +74,8 @@ cdef class Propagation:
 
     def settle(self):
         """Form the beliefs from the messages as they stand. The methods below need them."""
-        cdef Py_ssize_t v
-        cdef double* belief
         with nogil:
-            for v in range(self.graph.n):
-                belief = &self.beliefs[self.graph.state_starts[v]]
-                self.gather(v, belief)
-                self.possible &= peak_of(belief, self.graph.cards[v]) > -INFINITY
+            gather_all(self)
 
     def bethe(self):
         """The Bethe estimate of the log-partition, in a form that is stationary in the messages."""
@@ -146,11 +140,10 @@ cdef class Propagation:
         """Add the variables' beliefs to `out`, which starts as zeros; and, if it has room for
         them, the factors'."""
         cdef const double* cavities[MAX_ARITY]
-        cdef Py_ssize_t v, f, start
+        cdef Py_ssize_t f
         with nogil:
-            for v in range(self.graph.n):
-                start = self.graph.state_starts[v]
-                normalise(&out[start], &self.beliefs[start], self.graph.cards[v])
+            if self.graph.n:
+                normalise_all(&out[0], &self.beliefs[0], &self.graph.state_starts[0], self.graph.n)
             for f in range(self.graph.n_factors if out.shape[0] == self.graph.size else 0):
                 self.surround(f, cavities)
                 self.tables.add_belief(f, cavities, &out[self.graph.bounds[self.graph.ties[f]]])
@@ -208,7 +201,7 @@ cdef class Propagation:
         cdef double* cavity
         cdef double share = 1, peak
         cdef Py_ssize_t ahead = 0
-        self.gather(v, belief)
+        self.gather(v, belief, card)
         peak = peak_of(belief, card)
         if peak == -INFINITY:
             self.possible = False
@@ -238,14 +231,16 @@ cdef class Propagation:
                 replace(self.message(to), out, k, damping, self.floor, &peak)
                 self.total += peak
 
-    cdef inline void gather(self, Py_ssize_t v, double* belief) noexcept nogil:
-        cdef Py_ssize_t card = self.graph.cards[v], link, k
+    cdef inline inline_void gather(self, Py_ssize_t v, target belief, int card) noexcept nogil:
+        cdef Py_ssize_t link, k
         cdef const double* message = &self.tables.logs[self.graph.state_starts[v]]
-        cdef double weight
+        cdef double weight = self.tables.tables.weight
         for k in range(card):
             belief[k] = message[k]
         for link in range(self.graph.link_starts[v], self.graph.link_starts[v + 1]):
-            weight = self.tables.tables[self.tables.numbers[self.graph.link_factors[link]]].weight
+            if self.tables.n_tables > 1:
+                k = self.tables.numbers[self.graph.link_factors[link]]
+                weight = self.tables.tables[k].weight
             message = self.message(link)
             for k in range(card):
                 belief[k] += weight * message[k]
@@ -272,6 +267,19 @@ cdef class Propagation:
         return &self.cavities[self.graph.places[link]]
 
 
+cdef simd_void gather_all(Propagation state) noexcept nogil:
+    cdef Py_ssize_t v, card
+    cdef double* belief
+    for v in range(state.graph.n):
+        belief, card = &state.beliefs[state.graph.state_starts[v]], state.graph.cards[v]
+        if card == 2:
+            state.gather(v, belief, 2)
+        else:
+            state.gather(v, belief, card)
+        if belief[0] == -INFINITY:
+            state.possible &= peak_of(belief, card) > -INFINITY
+
+
 cdef double reach(const double[::1] logs) noexcept nogil:
     """The largest absolute log-potential, ignoring those so negative that they mean zero."""
     cdef double largest = 0
@@ -286,6 +294,24 @@ cdef inline double normalise(double* out, const double* logs, Py_ssize_t n) noex
     cdef double log_total
     normalise_into(out, logs, n, &log_total)
     return log_total
+
+
+cdef simd_void normalise_all(
+    target out, const double* logs, const int64_t* starts, Py_ssize_t n
+) noexcept nogil:
+    """Each variable's softmax. The exps are one loop, which vectorises however few the states."""
+    cdef Py_ssize_t v, k
+    cdef double peak, total
+    for v in range(n):
+        peak = peak_of(logs + starts[v], starts[v + 1] - starts[v])
+        for k in range(starts[v], starts[v + 1]):
+            out[k] = without(logs[k], peak)
+    for k in range(starts[n]):
+        out[k] = fast_exp(out[k])
+    for v in range(n):
+        total = larger(sum_of(out + starts[v], starts[v + 1] - starts[v]), 1)
+        for k in range(starts[v], starts[v + 1]):
+            out[k] /= total
 
 
 cdef simd_void normalise_into(

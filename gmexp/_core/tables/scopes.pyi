@@ -1,0 +1,6 @@
+from gmexp._base.types import Codes, Floats, Offsets
+
+def measure(
+    cards: Codes, starts: Offsets, members: Codes
+) -> tuple[Floats, tuple[int, int] | None]: ...
+def nearby(cards: Codes, starts: Offsets, members: Codes, start: int) -> Codes: ...
