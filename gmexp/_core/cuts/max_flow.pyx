@@ -6,9 +6,10 @@ never built again. Capacities are real, and may be infinite.
 """
 
 cimport cython
-from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY
 from libc.stdint cimport INT32_MAX, int32_t, uint8_t
+
+from gmexp._core.signals cimport heed_signals
 
 import numpy as np
 
@@ -16,7 +17,6 @@ import numpy as np
 cdef enum:
     TERMINAL = -1  # the parent of a root
     LOST = -3  # an orphan's parent is this less its last, and so below `TERMINAL`
-    SIGNAL_MASK = 0xffff  # Ctrl-C is looked for once in so many augmentations
 
 
 @cython.final
@@ -63,6 +63,7 @@ cdef class Network:
     cdef int cut(self) except -1 nogil:
         """Push a maximum flow. Returns whether it is finite."""
         cdef int32_t v = -1, start = 0, bridge
+        cdef Py_ssize_t work = 0
         push_short_paths(self)
         plant(self)
         while True:
@@ -81,9 +82,7 @@ cdef class Network:
                 return False
             while self.n_orphans:
                 adopt(self, next_orphan(self))
-            if not self.clock & SIGNAL_MASK:
-                with gil:
-                    PyErr_CheckSignals()
+            heed_signals(&work, 1 << 11)
 
 
 cdef void push_short_paths(Network net) noexcept nogil:

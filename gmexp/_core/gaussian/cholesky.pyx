@@ -6,7 +6,6 @@ is elimination run backwards, and overwrites the factor. Each has a form for one
 for a panel that has work enough for BLAS.
 """
 
-from cpython.exc cimport PyErr_CheckSignals
 from libc.float cimport DBL_EPSILON
 from libc.math cimport hypot, log, sqrt
 from libc.stdint cimport int32_t, int64_t, uint8_t
@@ -19,10 +18,10 @@ from scipy.linalg.cython_lapack cimport dpotrf, dpotri
 import numpy as np
 
 from .panels cimport Panels
+from gmexp._core.signals cimport heed_signals
 
 cdef double ONE = 1, ZERO = 0, MINUS_ONE = -1
 cdef int LARGEST_SYRK = 15000  # rows; OpenBLAS's threaded dsyrk can crash on more
-cdef double PATIENCE = 2e8  # operations between checks for Ctrl-C
 
 
 cdef struct Column:  # from the diagonal down
@@ -49,7 +48,7 @@ cdef class Cholesky:
     cdef int32_t* places
     cdef int32_t* found
     cdef uint8_t* free  # by column
-    cdef double effort
+    cdef Py_ssize_t work
     cdef bint rotates
     cdef readonly double log_det
 
@@ -286,7 +285,7 @@ cdef class Cholesky:
             column.values[a], given = cosine * kept + sine * given, cosine * given - sine * kept
             row[column.rows[a]] = given
             following = column.rows[a] if given != 0 else following
-        self.spend(6 * column.length)
+        heed_signals(&self.work, 6 * column.length)
         return following
 
     # Substitution, on `cases` numbers for each variable
@@ -425,16 +424,8 @@ cdef class Cholesky:
         for j in range(self.at.first[panel], self.at.first[panel + 1]):
             n_free += self.free[j]
         work = n_free * height * height
-        self.spend(work)
+        heed_signals(&self.work, <Py_ssize_t>work)
         return n_free > 2 and 3 * n_free > width and work > 2000
-
-    cdef inline int spend(self, double work) except -1 nogil:
-        self.effort += work
-        if self.effort > PATIENCE:
-            self.effort = 0
-            with gil:
-                PyErr_CheckSignals()
-        return 0
 
 
 cdef inline void subtract(

@@ -6,9 +6,10 @@ where it takes quadratic time on graphs with no small separators and cannot be s
 gives up as soon as the factor passes a limit.
 """
 
-from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int32_t, int64_t
 from libc.stdlib cimport calloc, free, realloc
+
+from gmexp._core.signals cimport heed_signals
 
 import numpy as np
 
@@ -68,6 +69,7 @@ cdef class Quotient:
     def eliminate_all(self, double most_entries):
         cdef double entries = 0, certain = 0
         cdef int32_t pivot
+        cdef Py_ssize_t work = 0
         with nogil:
             while self.remaining and certain <= most_entries:
                 while self.by_degree[self.least] < 0:
@@ -75,9 +77,7 @@ cdef class Quotient:
                 pivot = self.by_degree[self.least]
                 entries += self.eliminate(pivot)
                 certain = entries + <double>self.nodes[pivot].size ** 2 / 2
-                if self.step % 4096 == 0:
-                    with gil:
-                        PyErr_CheckSignals()
+                heed_signals(&work, 1 << 15)
         return np.array(self.order[:self.n]) if certain <= most_entries else None
 
     cdef double eliminate(self, int32_t pivot) except -1 nogil:

@@ -1,4 +1,4 @@
-"""Exact inference on a junction tree with one bucket for each variable.
+"""The messages of exact inference, on a junction tree with one bucket for each variable.
 
 Only messages are stored, and a downward message replaces the upward one. A single row of evidence
 shrinks its variables to one state, so tables are sliced and never masked; a block of rows keeps
@@ -8,15 +8,13 @@ Sums run on rescaled probabilities. If anything underflows, which the processor'
 free, the upward pass is run again on logs.
 """
 
-from cpython.exc cimport PyErr_CheckSignals
-from libc.math cimport INFINITY, M_LN2, exp, log
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
+from libc.math cimport INFINITY, M_LN2, log
+from libc.stdint cimport int32_t, int64_t
 from libc.string cimport memcpy, memset
 
-from gmexp._core.logs cimport best_of
+from gmexp._core.memory cimport aligned
 from .messages cimport MAX_LANES, carry, indicate, recentre, reflect, rescale
-from gmexp._core.simd cimport uniform
-from .sweep cimport MAX_AXES, MAX_SUM, SUM_EXP, SUM_PRODUCT, Algebra, Operand, Sweep
+from .sweep cimport MAX_SUM, SUM_EXP, SUM_PRODUCT, Algebra, Sweep
 
 from functools import partial
 
@@ -33,48 +31,12 @@ cdef enum:
     SHARED = 1 << 18  # entries in a bucket worth waking other threads for
 
 
-cdef enum Step:
-    UP
-    DOWN
-
-
 cdef class Propagator:
     """The messages of one thread on one `BucketTree`. `load` tables, then ask.
 
     Evidence is variables by rows, with -1 for a missing value. The caller has checked it, and
     has checked that `room` and `spare_room` entries hold the messages.
     """
-
-    cdef const int32_t[::1] variables, cards, separators, children, owned, members
-    cdef const int64_t[::1] separator_starts, child_starts, owned_starts, starts, offsets
-    cdef Py_ssize_t root
-    cdef list sweeps
-    cdef Sweep sweep
-    cdef object share
-    cdef Py_ssize_t n_threads
-    cdef readonly Py_ssize_t room, spare_room, most_lanes
-
-    cdef const double[:, ::1] log_tables, scaled_tables
-    cdef const double[::1] log_scales
-    cdef bint scalable
-
-    cdef double[::1] messages, spare, peaks, indicator
-    cdef int64_t[::1] places, spare_places  # where each bucket's message starts
-    cdef int32_t[::1] live, first  # the states left to each bucket's variable
-    cdef int32_t[::1] axis_of
-    cdef uint8_t[::1] needed
-    cdef int64_t axis_cards[MAX_AXES]
-    cdef int32_t axis_buckets[MAX_AXES]
-    cdef double log_mass[MAX_LANES]
-    cdef Py_ssize_t n_axes, lanes, row
-    cdef double size
-    cdef bint logs, masked, unsafe, alone
-    cdef double* out  # of an upward visit
-    cdef const int32_t[:, ::1] evidence
-    cdef const int64_t[::1] marginal_places
-    cdef double* marginals
-    cdef double* statistics
-    cdef Py_ssize_t n_rows
 
     def __init__(self, tree, Py_ssize_t room, Py_ssize_t spare_room, Py_ssize_t most_lanes):
         self.variables, self.cards = tree.variables, tree.cards
@@ -84,9 +46,9 @@ cdef class Propagator:
         self.starts, self.members = tree.scopes
         self.root = len(tree.cards) - 1
         self.room, self.spare_room, self.most_lanes = room, spare_room, most_lanes
-        self.messages, self.spare = aligned(room), aligned(spare_room)
+        self.messages, self.spare = aligned(np.empty, room), aligned(np.empty, spare_room)
         self.peaks = np.empty((self.root + 1) * most_lanes)
-        self.indicator = aligned(np.max(tree.cards) * most_lanes if most_lanes > 1 else 1)
+        self.indicator = aligned(np.empty, tree.cards.max() * most_lanes if most_lanes > 1 else 1)
         cdef int64_t[:, ::1] places = np.zeros((2, self.root + 2), np.int64)
         cdef int32_t[:, ::1] lists = np.zeros((3, self.root + 1), np.int32)
         self.places, self.spare_places = places[0], places[1]
@@ -144,40 +106,6 @@ cdef class Propagator:
                     self.downward()
                 row += self.lanes
 
-    def max_product(
-        self,
-        const int32_t[:, ::1] evidence,
-        Py_ssize_t lanes,
-        double[::1] log_mass,
-        int32_t[:, ::1] states,
-    ):
-        """Write each row's most probable assignment, and its unnormalised log-probability."""
-        cdef Py_ssize_t lane, row = 0
-        self.evidence = evidence
-        with nogil:
-            while row < log_mass.shape[0]:
-                self.observe(row, min(lanes, log_mass.shape[0] - row))
-                self.logs = True
-                self.upward(MAX_SUM, self.root + 1)
-                for lane in range(self.lanes):
-                    log_mass[row + lane] = self.log_mass[lane]
-                self.decode(states, row, self.lanes, False, 0, self.root, NULL)
-                row += self.lanes
-
-    def sample(self, const int32_t[:, ::1] evidence, uint64_t seed, int32_t[:, ::1] states):
-        """Independent draws given one row of evidence, whose log-partition is returned."""
-        cdef Py_ssize_t row = 0, count = states.shape[1]
-        self.evidence = evidence
-        with nogil:
-            self.observe(0, 1)
-            self.sum_upward(self.root + 1)
-            while row < count and self.log_mass[0] > -INFINITY:
-                self.decode(states, row, min(1024, count - row), True, seed, self.root, NULL)
-                row += 1024
-                with gil:
-                    PyErr_CheckSignals()
-        return self.log_mass[0]
-
     def sum_out(self, const int32_t[:, ::1] evidence, Py_ssize_t n_buckets):
         """The first buckets' messages, each rescaled: a view of them all, where each starts, and
         whether they are logs."""
@@ -186,14 +114,6 @@ cdef class Propagator:
             self.observe(0, 1)
             self.sum_upward(n_buckets)
         return np.asarray(self.messages), np.asarray(self.places), self.logs
-
-    def complete(self, int32_t[:, ::1] states, Py_ssize_t n_buckets, double[::1] regrets):
-        """After `max_product` on one row, give the first buckets their best states given the rest.
-
-        Write what each of their other states would lose, with the buckets' states end to end.
-        """
-        with nogil:
-            self.decode(states, 0, 1, False, 0, n_buckets, &regrets[0])
 
     cdef void observe(self, Py_ssize_t row, Py_ssize_t lanes) noexcept nogil:
         """Take the next block of rows, and give each message its place."""
@@ -322,58 +242,6 @@ cdef class Propagator:
             memcpy(message, &self.spare[belief], rows * self.lanes * sizeof(double))
         else:
             reflect(message, &self.spare[belief], rows, self.lanes, peaks)
-
-    cdef int decode(
-        self, int32_t[:, ::1] states, Py_ssize_t row, Py_ssize_t count, bint draw, uint64_t seed,
-        Py_ssize_t n_buckets, double* regrets,
-    ) except -1 nogil:
-        """Assign the first buckets' variables from the top down, each given those above it."""
-        cdef Py_ssize_t bucket, i, k, axis, state, card
-        cdef double* scores = &self.spare[0]
-        cdef const double* data
-        cdef const Operand* operand
-        cdef int32_t* chosen
-        cdef const int32_t* above[MAX_AXES]
-        for bucket in range(n_buckets if regrets != NULL else 0):
-            regrets += self.cards[bucket]
-        for bucket in range(n_buckets - 1, -1, -1):
-            chosen, card = &states[self.variables[bucket], row], self.live[bucket]
-            if regrets != NULL:
-                regrets -= self.cards[bucket]
-            if card == 1:
-                for i in range(count):
-                    chosen[i] = self.first[bucket]
-                continue
-            self.enter(bucket)
-            self.add_inputs(self.sweep, bucket)
-            for axis in range(1, self.n_axes - (self.lanes > 1)):
-                above[axis] = &states[self.variables[self.axis_buckets[axis]], row]
-            for i in range(count):
-                for state in range(card):
-                    scores[state] = 0 if self.logs else 1
-                for k in range(self.sweep.n_operands):
-                    operand = &self.sweep.operands[k]
-                    data = operand.data
-                    if self.lanes > 1:
-                        data += i * operand.strides[self.n_axes - 1]
-                    for axis in range(1, self.n_axes - (self.lanes > 1)):
-                        data += above[axis][i] * operand.strides[axis]
-                    for state in range(card):
-                        if self.logs:
-                            scores[state] += data[state * operand.strides[0]]
-                        else:
-                            scores[state] *= data[state * operand.strides[0]]
-                if draw:
-                    chosen[i] = pick(
-                        scores, card, self.logs, uniform(seed, (row + i) * self.root + bucket)
-                    )
-                else:
-                    chosen[i] = best_of(scores, card)
-            if regrets != NULL:
-                for state in range(card):
-                    if state != chosen[0]:
-                        regrets[state] = scores[chosen[0]] - scores[state]
-        return 0
 
     cdef void enter(self, Py_ssize_t bucket) noexcept nogil:
         """Lay out a bucket's axes: its variable, its separator, then the lanes."""
@@ -510,21 +378,3 @@ cdef class Propagator:
             strides[0] = stride
         if self.lanes > 1:
             strides[self.n_axes - 1] = 1
-
-
-cdef inline int32_t pick(double* scores, Py_ssize_t card, bint logs, double u) noexcept nogil:
-    cdef double total = 0, peak = scores[best_of(scores, card)] if logs else 0
-    cdef int32_t state, found = 0
-    for state in range(card):
-        total += exp(scores[state] - peak) if logs else scores[state]
-        scores[state] = total
-    for state in range(card - 1):
-        found += scores[state] <= u * total
-    return found
-
-
-def aligned(size):
-    """An array of `size` floats that starts on a cache line."""
-    room = np.empty(size + 8)
-    cdef double[::1] view = room
-    return room[-<size_t>&view[0] % 64 // 8:]

@@ -20,7 +20,7 @@ cdef class Sweep:
     cdef int32_t inputs[MAX_AXES + 1]
     cdef int32_t outputs[MAX_AXES + 1]
     cdef int32_t lates
-    cdef Py_ssize_t n_axes, n_outer, n_operands, tile, pitch, unpolled
+    cdef Py_ssize_t n_axes, n_outer, n_operands, tile, pitch, work
     cdef Algebra algebra
 
     cdef int begin(
@@ -29,7 +29,6 @@ cdef class Sweep:
     cdef int64_t* add(self, const double* data, bint output) noexcept nogil
     cdef int run(self, Algebra algebra, Py_ssize_t part, Py_ssize_t parts) except -1 nogil
     cdef int run_packed(self) except -1 nogil
-    cdef int poll(self, Py_ssize_t done) except -1 nogil
     cdef bint narrow(self, Py_ssize_t part, Py_ssize_t parts) noexcept nogil
     cdef void lay_out(self, Py_ssize_t k) noexcept nogil
     cdef double* locate(self, const Operand* operand, Py_ssize_t level) noexcept nogil

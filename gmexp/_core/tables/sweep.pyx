@@ -7,7 +7,6 @@ moves it, so partial products and partial sums are shared by all the loops insid
 A batch is one more axis, the last, so the same code serves evidence rows and sets of parameters.
 """
 
-from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
@@ -17,13 +16,13 @@ from .packing cimport (
     MOST_LANES, PACKED_ROOM, Packing, entries, finish_packing, multiply_block, place_copies,
     plan_packing,
 )
+from gmexp._core.signals cimport heed_signals
 from gmexp._core.simd cimport fast_exp, inline_void, larger, simd_void, target
 
 
 cdef enum:
     TILE = 256  # entries that a tile aims for
     SHORT_RUN = 8  # below this, a loop for each run costs more than an index for each entry
-    POLL = 1 << 24  # entries between checks for Ctrl-C
 
 
 cdef class Sweep:
@@ -96,17 +95,11 @@ cdef class Sweep:
         place_copies(&packing, on_cache_line(self.tiles), self.indices)
         for block in range(<Py_ssize_t>entries(&packing, packing.block_axes)):
             multiply_block(&packing, block)
-            self.poll(<Py_ssize_t>entries(&packing, packing.row_axes | packing.lane_axes))
+            heed_signals(
+                &self.work, 8 * <Py_ssize_t>entries(&packing, packing.row_axes | packing.lane_axes)
+            )
         finish_packing(&packing)
         return True
-
-    cdef inline int poll(self, Py_ssize_t done) except -1 nogil:
-        self.unpolled += done
-        if self.unpolled > POLL:
-            self.unpolled = 0
-            with gil:
-                PyErr_CheckSignals()
-        return 0
 
     cdef bint narrow(self, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
         """Keep one share of an axis that every output has. False if that share is empty."""
@@ -213,7 +206,7 @@ cdef class Sweep:
                         product, spare, other, late = spare, other, spare, operand.next
                 exponentiate(spare, product, tile, scalar)
                 product, scalar = spare, 1
-            self.poll(tile)
+            heed_signals(&self.work, 8 * tile)
         while k >= 0:
             operand = &self.operands[k]
             scatter(self.locate(operand, level), product, scalar, operand, tile, maximum)

@@ -14,6 +14,7 @@ import numpy as np
 from gmexp._base.memory import check_rows
 from gmexp._base.segments import starts_of
 from gmexp._base.types import Codes
+from gmexp._core.tables import decoding
 from gmexp.inference.tables.exact import Exact
 
 from .marginal import Query, marginal_model
@@ -47,11 +48,11 @@ def _best_first(engine: Exact, k: int) -> Iterator[tuple[Codes, float]]:
             heappush(heap, (losses[rank], number, rank))
 
     with engine.workspace(schedule) as space:
-        space.max_product(evidence[:, None], 1, best, states)
+        decoding.max_product(space, evidence[:, None], 1, best, states)
         loss, bucket = 0.0, len(evidence)
         while True:
             regrets = np.full(starts[bucket] + 1, np.inf)
-            space.complete(states, bucket, regrets)
+            decoding.complete(space, states, bucket, regrets)
             yield states[:, 0], float(best[0] - loss)
             cells = regrets.argsort(kind="stable")[: k - len(found)]
             cells = cells[regrets[cells] < np.inf]

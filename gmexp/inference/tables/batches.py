@@ -9,6 +9,7 @@ import numpy as np
 from gmexp._base.memory import check_rows
 from gmexp._base.threads import merged, spans
 from gmexp._base.types import Codes, Floats
+from gmexp._core.tables import decoding
 from gmexp._core.tables.junction import Propagator
 from gmexp.data.rows import Rows
 from gmexp.structure.buckets import known_tree
@@ -80,7 +81,7 @@ def modes(engine: "Exact", rows: Rows) -> Codes:
         result[:, span] = block
         for space, lanes, chosen, evidence in runs:
             log_mass, found = np.empty(evidence.shape[1]), np.empty_like(evidence)
-            space.max_product(evidence, lanes, log_mass, found)
+            decoding.max_product(space, evidence, lanes, log_mass, found)
             found[:, log_mass == -np.inf] = -1
             result[:, span][:, chosen] = found
         return ()

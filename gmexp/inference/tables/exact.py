@@ -14,6 +14,7 @@ from gmexp._base.errors import TooLargeError, figure
 from gmexp._base.memory import MEMORY_LIMIT, check_rows, in_bytes
 from gmexp._base.threads import count_threads, share, spans
 from gmexp._base.types import Codes, Floats, Offsets
+from gmexp._core.tables import decoding
 from gmexp._core.tables.cells import Cells, scale
 from gmexp._core.tables.junction import Propagator
 from gmexp.data.rows import Rows
@@ -35,6 +36,7 @@ class Exact(TableEngine):
 
     method = "exact"
     variants = (GaussianExact,)
+    always_exact = True
     memory_limit: float = MEMORY_LIMIT
     gave_all: bool = field(default=False, init=False)  # the last query's marginals, as a forecast
 
@@ -48,6 +50,10 @@ class Exact(TableEngine):
         solution = WholeSolution(self, evidence)
         solution.propagate()
         return solution
+
+    def check_room(self) -> None:
+        with self.schedule(self.no_evidence).workspace():
+            pass
 
     @cached_property
     def relevance(self) -> Relevance:
@@ -148,7 +154,9 @@ class Exact(TableEngine):
             states = np.empty((len(self.cliques.cards), len(log_mass)), np.int32)
             with schedule.workspace() as space:
                 space.load(self._scaled(logs), 1, share)
-                space.max_product(self.no_evidence[:, None], len(log_mass), log_mass, states)
+                decoding.max_product(
+                    space, self.no_evidence[:, None], len(log_mass), log_mass, states
+                )
             return np.where(log_mass > -np.inf, states, -1)
 
         lanes = spans(len(thetas), schedule.lanes)

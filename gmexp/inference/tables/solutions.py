@@ -10,6 +10,7 @@ from gmexp._base.caching import cached_property
 from gmexp._base.checks import seed_bits
 from gmexp._base.errors import TooLargeError
 from gmexp._base.types import Codes, Floats, Seed
+from gmexp._core.tables import decoding
 from gmexp.inference.engine import Solution
 from gmexp.structure.buckets import known_tree, shared_tree
 
@@ -73,13 +74,13 @@ class WholeSolution(Solution):
             advice = 'for an exact mode, name the variables that matter, or try "toulbar2"'
             raise TooLargeError(f"{error}; {advice}") from None
         with self.engine.workspace(schedule) as space:
-            space.max_product(self.evidence, 1, np.empty(1), states)
+            decoding.max_product(space, self.evidence, 1, np.empty(1), states)
         return states[:, 0]
 
     def sample(self, n: int, seed: Seed) -> Codes:
         states = np.zeros((len(self.evidence), n), np.int32)
         with self.engine.workspace(self.schedule) as space:
-            space.sample(self.evidence, seed_bits(seed), states)
+            decoding.sample(space, self.evidence, seed_bits(seed), states)
         return states
 
 

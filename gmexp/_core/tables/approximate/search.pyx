@@ -1,11 +1,11 @@
 """Backtracking for an assignment of positive probability, maintaining arc consistency."""
 
-from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY
 from libc.stdint cimport int32_t, int64_t, uint8_t
 from libc.string cimport memset
 
 from .factor_graph cimport FactorGraph
+from gmexp._core.signals cimport heed_signals
 
 import numpy as np
 
@@ -58,7 +58,7 @@ cdef class Search:
 
         Variables are chosen in `order`, but that of the last dead end goes first until it is set.
         """
-        cdef Py_ssize_t depth = 0, turn = 0, v, culprit = -1
+        cdef Py_ssize_t depth = 0, turn = 0, v, culprit = -1, work = 0
         cdef int32_t[::1] states = np.empty(self.graph.n, np.int32)
         cdef bint found = False, consistent
         cdef Mark choice
@@ -82,9 +82,7 @@ cdef class Search:
                     self.undo(choice.n_removed)
                     self.remove(choice.variable, choice.state)
                     consistent = self.propagate()
-                    if patience % 1024 == 0:
-                        with gil:
-                            PyErr_CheckSignals()
+                    heed_signals(&work, 1 << 17)
                 self.exhausted = not consistent
             for v in range(self.graph.n if found else 0):
                 states[v] = self.favourite(v, preferences)

@@ -1,12 +1,12 @@
 """Moves that change a variable given its neighbours' states: Gibbs sampling, and greedy ascent."""
 
-from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 from libc.string cimport memset
 
 from .factor_graph cimport FactorGraph
 from gmexp._core.logs cimport best_of, exp_below_peak
+from gmexp._core.signals cimport heed_signals
 from gmexp._core.simd cimport simd_void, uniform
 
 import numpy as np
@@ -14,7 +14,6 @@ import numpy as np
 
 cdef enum:
     LARGEST_BLOCK = 256  # entries in a table whose variables move together
-    POLL = 1 << 20  # links between checks for Ctrl-C
 
 
 def walled(FactorGraph graph, const double[::1] logs):
@@ -61,7 +60,7 @@ cdef class Walker:
     cdef int32_t[::1] states, strides
     cdef int64_t[::1] cells  # where in `logs` each factor's present entry is
     cdef double[::1] scores
-    cdef Py_ssize_t unpolled
+    cdef Py_ssize_t work
     cdef public object interrupted  # an Event, for threads that Ctrl-C does not reach
 
     def __init__(
@@ -139,11 +138,8 @@ cdef class Walker:
             size = self.score_cells(self.blocks[b])
             draw(&self.scores[0], size, uniform(seed, counter + n + b), &drawn)
             self.move_block(self.blocks[b], drawn)
-        self.unpolled += self.strides.shape[0] + n + 1
-        if self.unpolled > POLL:
-            self.unpolled = 0
+        if heed_signals(&self.work, 128 * (self.strides.shape[0] + n + 1)):
             with gil:
-                PyErr_CheckSignals()
                 if self.interrupted is not None and self.interrupted.is_set():
                     raise KeyboardInterrupt
         return 0

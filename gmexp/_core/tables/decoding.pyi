@@ -1,0 +1,9 @@
+from gmexp._base.types import Codes, Floats
+
+from .junction import Propagator
+
+def max_product(
+    space: Propagator, evidence: Codes, lanes: int, log_mass: Floats, states: Codes
+) -> None: ...
+def sample(space: Propagator, evidence: Codes, seed: int, states: Codes) -> float: ...
+def complete(space: Propagator, states: Codes, n_buckets: int, regrets: Floats) -> None: ...
