@@ -57,7 +57,7 @@ def infer(
         if tables.shape[:-2] == (len(sizes), len(pairs)):
             tables = np.where((pairs.max(axis=1) < sizes[:, None])[..., None, None], tables, 0)
     nodes, tables = checked_logs(nodes, "unary"), checked_logs(tables, "pairwise")
-    return run(nodes, tables, pairs, sizes, method, kind, edges is None, options)
+    return run(nodes, tables, pairs, sizes, kind, edges is None, options)
 
 
 def _check_table_shape(shape: tuple[int, ...], batch: list[int], n_edges: int, k: int) -> None:

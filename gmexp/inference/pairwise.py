@@ -1,7 +1,7 @@
 """The ways to run a batch of pairwise models, from arrays that have been checked."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from types import SimpleNamespace
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gmexp._base import registry
 from gmexp._base.caching import cached_property
 from gmexp._base.errors import ImpossibleEvidenceError, UnsupportedError
 from gmexp._base.memory import check_memory
@@ -18,15 +19,12 @@ from gmexp.data.rows import Rows
 from gmexp.inference.chains.engine import Chains
 from gmexp.inference.engine import Solution, warn_unconverged
 from gmexp.inference.tables.engine import TableEngine
-from gmexp.inference.tables.exact import Exact
-from gmexp.inference.tables.graph_cut import Cut, GraphCut, Pairwise
-from gmexp.inference.tables.propagation import BeliefPropagation
+from gmexp.inference.tables.graph_cut import Pairwise
 from gmexp.structure.cliques import CliqueTable
 
 SMALLER = "use a smaller batch, or fewer states"
 KEPT_EDGES = 100_000  # the plans of the last few graphs up to this size are kept
 BLOCK = 2**19  # entries of edges' tables that are repeated at once, for members that share them
-IN_BLOCKS = "exact", "bp", "trw", "mean_field", "mini_bucket"  # each has a log-partition
 SMALL = 1000  # up to so many nodes, sum-product runs at once, so that `infer` itself warns
 
 Gradients = tuple[Floats, Floats]
@@ -105,29 +103,31 @@ def run(
     tables: Floats,
     pairs: Codes,
     sizes: np.ndarray,
-    method: str,
     kind: type[TableEngine],
     is_chain: bool,
     options: dict[str, Any],
 ) -> Result:
-    """Choose a way for these arrays, which have the shapes that `gmexp.arrays.infer` takes."""
+    """Choose a way for these arrays, by what the engine says that it can do.
+
+    They have the shapes that `gmexp.arrays.infer` takes.
+    """
     n, k = nodes.shape[-2:]
     shape = tables.shape
     tables = tables.reshape((1,) * (4 - tables.ndim) + shape)
     members = nodes.reshape(len(sizes), n, k)
 
     def solve(members: Floats, tables: Floats, sizes: np.ndarray) -> Result:
-        if is_chain and method == "exact" and "memory_limit" not in options:
+        if is_chain and kind.always_exact and options.keys() <= {"n_jobs"}:
             return _on_chains(members, tables, sizes, options.get("n_jobs"))
-        if method == "exact" and len(sizes) > 1 and len(pairs) and sizes.min() == n:
-            return _in_lanes(members, tables, pairs, options)
-        if kind is GraphCut and (k <= 2 or tables.min(initial=0) > -np.inf):
-            return _by_cuts(members, tables, pairs, sizes, options)
+        if kind.always_exact and len(sizes) > 1 and len(pairs) and sizes.min() == n:
+            return _in_lanes(members, tables, pairs, kind, options)
+        if kind.pairwise_solution and (k <= 2 or tables.min(initial=0) > -np.inf):
+            return _from_arrays(members, tables, pairs, sizes, kind, options)
         return _one_by_one(members, tables, pairs, sizes, kind, options)
 
-    least = 8 if method == "exact" and not is_chain else 1  # lanes need several
+    least = 8 if kind.always_exact and not is_chain else 1  # lanes need several
     step = max(BLOCK // max(tables.size, 1), least)
-    if method in IN_BLOCKS and len(tables) == 1 < tables.shape[1] and len(sizes) > step:
+    if not kind.mode_only and len(tables) == 1 < tables.shape[1] and len(sizes) > step:
         found = _in_blocks(solve, members.copy(), tables.copy(), sizes, step, kind)
     else:
         found = solve(members, tables, sizes)
@@ -191,8 +191,8 @@ def _in_blocks(
     kind: type[TableEngine],
 ) -> Result:
     """Inference on a few members at a time, since each needs a copy of the edges' tables."""
-    exact = kind is Exact
-    blocks = spans(len(sizes), step)
+    exact, blocks = kind.always_exact, spans(len(sizes), step)
+    lacking: dict[str, str] = {}  # the errors for answers that this method cannot give
 
     def block(span: slice) -> Result:
         return solve(nodes[span], tables, sizes[span])
@@ -202,17 +202,33 @@ def _in_blocks(
         names = "exact", "converged", "bound", "diagnostics"
         return [SimpleNamespace(**{n: getattr(s, n) for n in names}) for s in found._solutions()]
 
+    @contextmanager
+    def noting(answer: str) -> Iterator[None]:
+        try:
+            yield
+        except UnsupportedError as error:
+            lacking[answer] = str(error)
+
+    def read(answer: str) -> Any:
+        found = moments()[answer]
+        if answer in lacking:
+            raise UnsupportedError(lacking[answer])
+        return found
+
     @cache
-    def moments() -> tuple[Floats, Gradients, list[Any]]:
+    def moments() -> dict[str, Any]:
         values, marginals, runs = np.empty(len(sizes)), np.empty(nodes.shape), []
         joint = np.zeros(tables.shape)
         for span in blocks:
             found = block(span)
-            values[span], marginals[span] = found.log_partition, found.unary_grad
-            joint += found.pairwise_grad.reshape(tables.shape)
+            with noting("values"):
+                values[span] = found.log_partition
+            with noting("gradients"):
+                marginals[span] = found.unary_grad
+                joint += found.pairwise_grad.reshape(tables.shape)
             runs += [] if exact else reports(found)
             del found  # before the next is made
-        return values, (marginals, joint), runs
+        return {"values": values, "gradients": (marginals, joint), "runs": runs}
 
     if exact or _waits(kind, sizes):
         block(slice(sizes.argmax(), sizes.argmax() + 1))  # which refuses what is too large
@@ -220,10 +236,10 @@ def _in_blocks(
         moments()  # now, so that `infer` itself warns
     return Result(
         nodes.shape,
-        lambda: moments()[1],
-        lambda: moments()[0],
+        partial(read, "gradients"),
+        partial(read, "values"),
         lambda: np.concatenate([block(span).mode() for span in blocks]),
-        lambda: moments()[2] or [report for span in blocks for report in reports(block(span))],
+        lambda: read("runs") or [report for span in blocks for report in reports(block(span))],
         _is_exact=exact,
     )
 
@@ -243,14 +259,16 @@ def _joined(members: list[Result]) -> Result:
     )
 
 
-def _in_lanes(nodes: Floats, tables: Floats, pairs: Codes, options: dict[str, Any]) -> Result:
+def _in_lanes(
+    nodes: Floats, tables: Floats, pairs: Codes, kind: type[TableEngine], options: dict[str, Any]
+) -> Result:
     count, n, k = nodes.shape
     cliques = _cliques(n, k, pairs, tables.shape[1] == 1)
     flat = tables.reshape(len(tables), -1)
     check_memory(2 * count * cliques.size, f"a batch of {count:,} models", SMALLER)
     thetas = np.hstack([nodes.reshape(count, n * k), np.broadcast_to(flat, (count, flat.shape[1]))])
-    engine = Exact(thetas[0], cliques, **options)
-    _check_room(engine)
+    engine = kind(thetas[0], cliques, **options)
+    engine.check_room()
     moments = cache(partial(engine.batch, thetas, True))
 
     def gradients() -> Gradients:
@@ -269,12 +287,6 @@ def _in_lanes(nodes: Floats, tables: Floats, pairs: Codes, options: dict[str, An
     )
 
 
-def _check_room(engine: Exact) -> None:
-    """Raise TooLargeError now, and not when an answer is first read."""
-    with engine.schedule(engine.no_evidence).workspace():
-        pass
-
-
 def _exact_mode(engine: TableEngine) -> Codes:
     """By max-product alone: a run would compute the marginals too."""
     return engine.modes(Rows([None] * len(engine.cliques.cards), 1))[:, 0]
@@ -290,14 +302,19 @@ def _members(
         yield nodes[member, :size], kept, part
 
 
-def _by_cuts(
-    nodes: Floats, tables: Floats, pairs: Codes, sizes: np.ndarray, options: dict[str, Any]
+def _from_arrays(
+    nodes: Floats,
+    tables: Floats,
+    pairs: Codes,
+    sizes: np.ndarray,
+    kind: type[TableEngine],
+    options: dict[str, Any],
 ) -> Result:
-    """Straight from the arrays, since an image's clique table takes longer than its cut."""
-    k, n_jobs = nodes.shape[2], options.pop("n_jobs", None)
+    """The mode by the engine's `pairwise_solution`, with no clique table."""
+    k, n_jobs, method = nodes.shape[2], options.pop("n_jobs", None), registry.label_of(kind)
     count_threads(n_jobs)  # which refuses a wrong value
 
-    def solve(member: tuple[Floats, Any, tuple[int, Any]]) -> Cut:
+    def solve(member: tuple[Floats, Any, tuple[int, Any]]) -> Solution:
         own, kept, part = member
         ends, logs = pairs[kept], tables[part]
 
@@ -307,21 +324,22 @@ def _by_cuts(
 
         offsets = np.broadcast_to(np.arange(len(logs)) * k * k, len(ends))
         model = Pairwise(own.ravel(), np.arange(0, own.size + 1, k), ends, logs.ravel(), offsets)
-        return Cut(model, name, **options)
+        assert kind.pairwise_solution
+        return kind.pairwise_solution(model, name, **options)
 
-    cuts = share(solve, list(_members(nodes, tables, pairs, sizes)), n_jobs)
-    if not all(cut.converged for cut in cuts):
-        warn_unconverged(Cut.method)
+    found = share(solve, list(_members(nodes, tables, pairs, sizes)), n_jobs)
+    if not all(solution.converged for solution in found):
+        warn_unconverged(method)
 
     def gradients() -> Gradients:
-        raise UnsupportedError("method='graph_cut' cannot give marginals, only the mode")
+        raise UnsupportedError(f"method={method!r} cannot give marginals, only the mode")
 
     return Result(
         nodes.shape,
         gradients,
-        lambda: [cut.log_partition for cut in cuts],
-        partial(_modes, cuts, sizes, nodes.shape[1]),
-        lambda: cuts,
+        lambda: [solution.log_partition for solution in found],
+        partial(_modes, found, sizes, nodes.shape[1]),
+        lambda: found,
     )
 
 
@@ -373,7 +391,7 @@ def _one_by_one(
     waits = _waits(kind, sizes)
 
     def mode() -> Codes:
-        if kind is not Exact:
+        if not kind.always_exact:
             return _modes(solutions(), sizes, n, waits)
         states = np.full((len(sizes), n), -1, np.int32)
         for row, size, engine in zip(states, sizes, engines, strict=True):
@@ -382,9 +400,8 @@ def _one_by_one(
         return states
 
     for engine in engines:
-        if isinstance(engine, Exact):
-            _check_room(engine)
-    if kind is not Exact:
+        engine.check_room()
+    if not kind.always_exact:
         solutions() if waits else finished()
     return Result(
         shape,
@@ -392,14 +409,14 @@ def _one_by_one(
         lambda: [solution.log_partition for solution in finished()],
         mode,
         solutions,
-        kind is Exact,
+        kind.always_exact,
         marginals if waits and sizes.tolist() == [n] else None,
     )
 
 
 def _waits(kind: type[TableEngine], sizes: np.ndarray) -> bool:
     """Whether sum-product is put off, since the mode does not need it."""
-    return issubclass(kind, BeliefPropagation) and sizes.sum() > SMALL
+    return kind.solves_lazily and sizes.sum() > SMALL
 
 
 def _modes(solutions: Sequence[Solution], sizes: np.ndarray, n: int, unrun: bool = False) -> Codes:

@@ -1,6 +1,7 @@
 """A stranger's inference method works wherever `method=` is taken."""
 
 import runpy
+import weakref
 
 import networkx as nx
 import numpy as np
@@ -92,3 +93,36 @@ def test_it_serves_arrays_a_crf_and_the_command_line(capsys):
     query = ["infer", str(ROOT / "examples/asia.bif"), "-e", "xray=yes", "-e", "dysp=yes"]
     main([*query, "-q", "lung", "--method", "test_brute_force"])
     assert "0.621" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("always_exact", [False, True])
+@pytest.mark.parametrize("lengths", [None, np.arange(21) % 3 + 1])
+def test_its_batches_of_arrays_go_in_blocks(always_exact, lengths, monkeypatch):
+    alive, counts = weakref.WeakSet(), []
+
+    @register("test_counted")
+    class Counted(EXAMPLE["BruteForce"]):
+        def __post_init__(self):
+            alive.add(self)
+            counts.append(len(alive))
+
+    Counted.always_exact, rng = always_exact, np.random.default_rng(0)
+    model = rng.normal(size=(21, 3, 2)), rng.normal(size=(3, 2, 2)), [[0, 1], [1, 2], [2, 0]]
+    wanted = gmexp.arrays.infer(*model, lengths)
+    monkeypatch.setattr("gmexp.inference.pairwise.BLOCK", 30)
+    found = gmexp.arrays.infer(*model, lengths, "test_counted")
+    for name in "log_partition", "unary_grad", "pairwise_grad":
+        assert_allclose(getattr(found, name), getattr(wanted, name))
+    assert 0 < max(counts) < 21
+    assert (found.mode() == wanted.mode()).all()
+
+
+def test_blocks_give_what_a_method_has_and_refuse_the_rest(monkeypatch):
+    rng = np.random.default_rng(0)
+    model = rng.normal(size=(5, 3, 2)), rng.normal(size=(3, 2, 2)), [[0, 1], [1, 2], [2, 0]]
+    wanted = gmexp.arrays.infer(*model)
+    monkeypatch.setattr("gmexp.inference.pairwise.BLOCK", 30)
+    found = gmexp.arrays.infer(*model, method="gibbs", seed=0)
+    assert_allclose(found.unary_grad, wanted.unary_grad, atol=0.03)
+    with pytest.raises(gmexp.UnsupportedError, match="'gibbs' cannot give the log-partition"):
+        found.log_partition  # noqa: B018

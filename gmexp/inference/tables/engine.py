@@ -24,12 +24,20 @@ class TableEngine(Engine):
 
     real = False
     mode_only: ClassVar[bool] = False  # whether `solve` is itself the search for the mode
+    always_exact: ClassVar[bool] = False  # if so, any exact algorithm may stand in for it
+    solves_lazily: ClassVar[bool] = False  # whether a solution works only when it is read
+    # A search for the mode that takes a `Pairwise`, the edges' names and the options. It saves a
+    # clique table, and is given two states, or tables with no zero.
+    pairwise_solution: ClassVar[Callable[..., Solution] | None] = None
 
     cliques: CliqueTable = field(kw_only=False)
 
     @property
     def no_evidence(self) -> Codes:
         return np.full(len(self.cliques.cards), -1, np.int32)
+
+    def check_room(self) -> None:
+        """Raise TooLargeError now, if the run with no evidence would."""
 
     def log_masses(self, rows: Rows) -> Floats:
         """`g` with each row clamped."""

@@ -17,22 +17,7 @@ from .engine import TableEngine
 
 # The share of its entries by which a table may miss. Moves claim no optimum, so float32 will do.
 BINARY_SLACK, METRIC_SLACK = 1e-13, 1e-6
-
-
-class GraphCut(TableEngine):
-    """The mode of a submodular binary model, or a local one of a metric by expansion moves."""
-
-    method = "graph_cut"
-    fits = ()
-    mode_only = True
-    max_iter: int = 100
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_count(self.max_iter, "max_iter", 1)
-
-    def solve(self, evidence: Codes) -> Solution:
-        return _OnFactors(self, evidence)
+MAX_ITER = 100
 
 
 class Pairwise(NamedTuple):
@@ -52,13 +37,13 @@ class Cut(Solution):
     without it, such a start must prove that nothing has mass.
     """
 
-    method = GraphCut.method
+    method = "graph_cut"
 
     def __init__(
         self,
         model: Pairwise,
         name: Callable[[int], str],
-        max_iter: int = GraphCut.max_iter,
+        max_iter: int = MAX_ITER,
         mend: Callable[[Codes], Codes | None] | None = None,
     ) -> None:
         check_count(max_iter, "max_iter", 1)
@@ -100,6 +85,23 @@ class Cut(Solution):
 
     def mode(self) -> Codes:
         return self.states.copy()
+
+
+class GraphCut(TableEngine):
+    """The mode of a submodular binary model, or a local one of a metric by expansion moves."""
+
+    method = Cut.method
+    fits = ()
+    mode_only = True
+    pairwise_solution = Cut
+    max_iter: int = MAX_ITER
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count(self.max_iter, "max_iter", 1)
+
+    def solve(self, evidence: Codes) -> Solution:
+        return _OnFactors(self, evidence)
 
 
 class _OnFactors(Approximation):
