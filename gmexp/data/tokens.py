@@ -20,7 +20,7 @@ from gmexp._core.features.attributes import Vocabulary
 
 from .alignment import aligned
 from .cells import TEXT_AND_DATES, as_finite, read_cells, unmasked
-from .discovery import are_measurements
+from .states.discovery import are_measurements
 
 Matrix = Any  # one row a token: a float array, or a CSR array
 LARGEST = attributes.LARGEST

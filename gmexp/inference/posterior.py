@@ -13,7 +13,7 @@ from gmexp._base.caching import cached_property
 from gmexp._base.errors import DataError, GmexpError, UnsupportedError
 from gmexp._base.types import Floats, Label
 from gmexp.data.frames import name_index
-from gmexp.data.variables import position_of
+from gmexp.data.states.variables import position_of
 
 from .engine import Solution
 

@@ -13,7 +13,7 @@ from gmexp._base.errors import TooLargeError, UnsupportedError, warn
 from gmexp._base.types import Codes, Floats, Label, Scope
 from gmexp.data.frames import Data
 from gmexp.data.rows import Rows
-from gmexp.data.variables import Variables
+from gmexp.data.states.variables import Variables
 from gmexp.inference.tables import auxiliary
 from gmexp.inference.tables.engine import TableEngine
 from gmexp.structure.cliques import CliqueTable

@@ -23,11 +23,11 @@ from gmexp._base.errors import (
 )
 from gmexp._base.memory import check_table
 from gmexp._base.types import Codes, Floats, Label, Scope, Seed
-from gmexp.data.bins import Bins, NodeLabels, unlearnt_bins
 from gmexp.data.frames import Data, Frame, name_index
 from gmexp.data.rows import Rows
 from gmexp.data.shards import Shards, frames_of
-from gmexp.data.variables import Variables
+from gmexp.data.states.bins import Bins, NodeLabels, unlearnt_bins
+from gmexp.data.states.variables import Variables
 from gmexp.inference.engine import Engine, warn_unconverged
 from gmexp.inference.explanations.marginal import Query
 from gmexp.inference.importance.networks import TableNetwork

@@ -13,9 +13,14 @@ import networkx as nx
 
 from gmexp._base.errors import DataError, TooLargeError
 from gmexp._base.types import Label
-from gmexp.data.bins import quantile_edges, unlearnt_bins
-from gmexp.data.discovery import BIN_IT, discover_states, undeclared_labels, warn_of_measurements
 from gmexp.data.shards import Shards, sample_frame
+from gmexp.data.states.bins import quantile_edges, unlearnt_bins
+from gmexp.data.states.discovery import (
+    BIN_IT,
+    discover_states,
+    undeclared_labels,
+    warn_of_measurements,
+)
 from gmexp.learning.settings import FitSettings
 from gmexp.priors.tables import states_in
 from gmexp.structure.graphs import copy_graph

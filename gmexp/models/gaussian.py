@@ -18,8 +18,8 @@ from gmexp.data.frames import Data, Frame, name_index
 from gmexp.data.real_rows import RealRows
 from gmexp.data.scatter import Scatter
 from gmexp.data.shards import Shards, frames_of
-from gmexp.data.tables import by_scope
-from gmexp.data.variables import by_variable, position_of
+from gmexp.data.states.tables import by_scope
+from gmexp.data.states.variables import by_variable, position_of
 from gmexp.inference.engine import warn_unconverged
 from gmexp.inference.gaussian.exact import GaussianExact, engine_at
 from gmexp.inference.gaussian.posterior import GaussianPosterior, RealVariables

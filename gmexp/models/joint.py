@@ -23,7 +23,7 @@ from gmexp._base.errors import (
 from gmexp._base.types import Floats, Label, Seed
 from gmexp.data.frames import Data
 from gmexp.data.shards import Shards, training_frames
-from gmexp.data.variables import position_of
+from gmexp.data.states.variables import position_of
 from gmexp.inference.engine import Engine
 from gmexp.inference.importance.method import Importance
 from gmexp.inference.methods import IMPORTANCE, checked_options, choose, options_of, switched

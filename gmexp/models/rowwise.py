@@ -17,7 +17,7 @@ from gmexp.data.cells import is_missing
 from gmexp.data.frames import Data, Frame, name_index
 from gmexp.data.mixed_rows import MixedRows
 from gmexp.data.shards import Shards, frames_of
-from gmexp.data.variables import Variables, by_variable
+from gmexp.data.states.variables import Variables, by_variable
 from gmexp.inference.engine import warn_unconverged
 from gmexp.inference.importance.networks import RowNetwork
 from gmexp.inference.methods import IMPORTANCE, choose

@@ -18,7 +18,7 @@ from gmexp._base.memory import MOST_AXES, check_table
 from gmexp._base.segments import split
 from gmexp._base.types import Floats, Label, Scope
 from gmexp.data.alignment import aligned
-from gmexp.data.tables import arranged, axes_of
+from gmexp.data.states.tables import arranged, axes_of
 from gmexp.structure.cliques import MAX_ENTRIES
 from gmexp.structure.factors import Block, Factor, Features, Fixed, Table
 

@@ -21,7 +21,7 @@ from gmexp._base.checks import LARGEST_LOG, as_numbers
 from gmexp._base.errors import ModelError, listing
 from gmexp._base.segments import starts_of
 from gmexp._base.types import Floats, Label, Offsets, Scope
-from gmexp.data.tables import by_scope
+from gmexp.data.states.tables import by_scope
 from gmexp.structure.conditionals import Conditionals
 from gmexp.structure.factors import Block, Factor, Fixed
 from gmexp.structure.pattern import Pattern

@@ -10,7 +10,7 @@ from gmexp._base.checks import as_numbers
 from gmexp._base.errors import warn
 from gmexp._base.types import Floats, Label, Scope
 from gmexp.data.alignment import aligned
-from gmexp.data.tables import arranged, axes_of, has_labels
+from gmexp.data.states.tables import arranged, axes_of, has_labels
 from gmexp.structure.factors import Block, Table
 
 PANDAS = (pd.Series, pd.DataFrame)

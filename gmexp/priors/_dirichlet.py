@@ -13,7 +13,7 @@ from gmexp._base.checks import check_level
 from gmexp._base.errors import DataError, ModelError, warn
 from gmexp._base.types import Floats, Seed
 from gmexp.data.labels import Labels
-from gmexp.data.tables import Axes, arranged, axes_of, has_labels
+from gmexp.data.states.tables import Axes, arranged, axes_of, has_labels
 
 from ._prior import BY_POSITION, Prior, as_rows, distributions, generator_for, numbers
 

@@ -17,7 +17,7 @@ from gmexp._base.matrices import LOG_TWO_PI
 from gmexp._base.types import Floats, Label, Seed
 from gmexp.data.alignment import aligned
 from gmexp.data.scatter import Scatter
-from gmexp.data.tables import arranged, axes_of, has_labels
+from gmexp.data.states.tables import arranged, axes_of, has_labels
 
 from ._prior import (
     BY_POSITION,

@@ -9,7 +9,7 @@ from scipy.special import gammaln
 
 from gmexp._base.errors import ModelError, listing, warn
 from gmexp._base.types import Floats, Label
-from gmexp.data.tables import arranged
+from gmexp.data.states.tables import arranged
 
 from ._dirichlet import Dirichlet
 from ._prior import BY_POSITION

@@ -14,7 +14,7 @@ import pandas as pd
 from gmexp._base.errors import TooLargeError
 from gmexp._base.memory import check_rows
 from gmexp._base.types import Floats
-from gmexp.data.variables import Variables
+from gmexp.data.states.variables import Variables
 from gmexp.inference.tables.auxiliary import LogTable, TooWideError, spread, summed_out
 from gmexp.structure.cliques import CliqueTable
 

@@ -16,7 +16,7 @@ from gmexp._base.memory import check_table
 from gmexp._base.types import Floats, Label, Seed
 from gmexp.data.cells import LARGEST, as_real
 from gmexp.data.frames import name_index
-from gmexp.data.variables import by_variable, position_of
+from gmexp.data.states.variables import by_variable, position_of
 from gmexp.inference.engine import warn_unconverged
 from gmexp.inference.explanations.information import normal_entropy
 from gmexp.inference.posterior import Posterior

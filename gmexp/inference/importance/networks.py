@@ -18,7 +18,7 @@ from gmexp.data.labels import Labels
 from gmexp.data.mixed_rows import MixedRows
 from gmexp.data.real_rows import RealRows
 from gmexp.data.rows import Rows
-from gmexp.data.variables import Variables
+from gmexp.data.states.variables import Variables
 from gmexp.inference.rows.checks import outside_domain
 from gmexp.inference.rows.queries import RowQueries
 from gmexp.likelihoods import Likelihood, Normal

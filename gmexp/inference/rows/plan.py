@@ -8,7 +8,7 @@ import numpy as np
 from gmexp._base.types import Floats
 from gmexp.data.labels import Labels
 from gmexp.data.mixed_rows import MixedRows
-from gmexp.data.variables import Variables
+from gmexp.data.states.variables import Variables
 from gmexp.potentials.form import Fitted, Form
 from gmexp.structure.cliques import CliqueTable
 

@@ -14,7 +14,7 @@ from gmexp._base.errors import DataError, listing
 from gmexp._base.memory import check_table
 from gmexp._base.types import Codes, Floats, Label, Seed
 from gmexp.data.frames import product_index
-from gmexp.data.variables import Variables
+from gmexp.data.states.variables import Variables
 from gmexp.inference.engine import Solution, warn_unconverged
 from gmexp.inference.explanations import best, information, sensitivity
 from gmexp.inference.explanations.entropy import joint_entropy

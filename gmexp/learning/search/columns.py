@@ -12,12 +12,12 @@ import pandas as pd
 
 from gmexp._base.errors import warn
 from gmexp._base.types import Floats, Label
-from gmexp.data.bins import labels_of, quantile_edges, unlearnt_bins
-from gmexp.data.discovery import BIN_IT, are_measurements
 from gmexp.data.frames import Frame, frame_of
 from gmexp.data.labels import Labels
 from gmexp.data.real_rows import RealRows
 from gmexp.data.shards import Shards
+from gmexp.data.states.bins import labels_of, quantile_edges, unlearnt_bins
+from gmexp.data.states.discovery import BIN_IT, are_measurements
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from gmexp._base.threads import serial_blas, spans
 from gmexp._base.types import Floats
 from gmexp.data.frames import Frame
 from gmexp.data.rows import Rows
-from gmexp.data.variables import Variables
+from gmexp.data.states.variables import Variables
 from gmexp.inference.methods import make_engine
 from gmexp.inference.tables.batches import unpruned_cost
 from gmexp.inference.tables.exact import Exact

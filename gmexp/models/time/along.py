@@ -22,7 +22,7 @@ from gmexp.data.frames import Frame, frame_of
 from gmexp.data.mixed_rows import MixedRows
 from gmexp.data.real_rows import RealRows
 from gmexp.data.sequences import as_sequence, frame_in_time, shift
-from gmexp.data.variables import by_variable
+from gmexp.data.states.variables import by_variable
 from gmexp.inference.rows.checks import read_rows, supported
 from gmexp.inference.rows.posterior import as_column, as_frame
 from gmexp.inference.time.batch import Past

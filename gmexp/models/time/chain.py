@@ -16,7 +16,7 @@ from gmexp._base.types import Floats, Label, Seed
 from gmexp.data.frames import Frame
 from gmexp.data.sequences import as_sequence, continued, sequence_frames
 from gmexp.data.shards import Shards
-from gmexp.data.variables import position_of
+from gmexp.data.states.variables import position_of
 from gmexp.learning.settings import FitSettings
 from gmexp.models.joint import unpickled
 from gmexp.models.protocol import Description, Model, ModelFamily, family_named

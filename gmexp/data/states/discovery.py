@@ -11,10 +11,9 @@ import pandas as pd
 
 from gmexp._base.errors import listing, warn
 from gmexp._base.types import Label
-
-from .frames import Frame
-from .labels import Labels
-from .shards import Shards
+from gmexp.data.frames import Frame
+from gmexp.data.labels import Labels
+from gmexp.data.shards import Shards
 
 States = Mapping[Label, Sequence[Label]]
 

@@ -8,9 +8,8 @@ import numpy as np
 import pandas as pd
 
 from gmexp._base.types import Floats, Label
-
-from .alignment import is_default
-from .labels import plain_label
+from gmexp.data.alignment import is_default
+from gmexp.data.labels import plain_label
 
 # For each axis of an array: the names of its levels, and its labels (tuples, if it has several
 # levels). Plain tuples, so that a file can hold them.

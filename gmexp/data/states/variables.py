@@ -11,12 +11,12 @@ from gmexp._base.caching import cached_property
 from gmexp._base.errors import DataError, listing
 from gmexp._base.segments import starts_of
 from gmexp._base.types import Codes, Floats, Label
+from gmexp.data.cells import read_cells
+from gmexp.data.frames import Frame, frame_of
+from gmexp.data.labels import Labels
+from gmexp.data.rows import Rows
 
 from .bins import NodeLabels
-from .cells import read_cells
-from .frames import Frame, frame_of
-from .labels import Labels
-from .rows import Rows
 
 
 class Variables:

@@ -12,11 +12,10 @@ import pandas as pd
 from gmexp._base.checks import as_numbers, first_true
 from gmexp._base.errors import DataError, ModelError, NotFittedError, listing, warn
 from gmexp._base.types import Codes, Floats, Label
-
-from .cells import STRICT, is_missing, read_cells
-from .frames import Frame
-from .labels import PLAIN, Labels, Place, as_series, row_at
-from .shards import Shards
+from gmexp.data.cells import STRICT, is_missing, read_cells
+from gmexp.data.frames import Frame
+from gmexp.data.labels import PLAIN, Labels, Place, as_series, row_at
+from gmexp.data.shards import Shards
 
 _LISTS = frozenset({list, tuple, range})
 _INTERVAL = re.compile(r"[\[(](-?inf|[-+.\de]+), (inf|[-+.\de]+)[\])]")
