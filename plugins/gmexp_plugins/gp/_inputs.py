@@ -21,12 +21,13 @@ def read_inputs(estimator: Any, X: Any, fitting: bool = False) -> Floats:
     """Return `X` as finite (rows, columns) floats. A fit copies it, and records the columns."""
     known = vars(estimator)
     is_plain = type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype == np.float64
+    is_plain = is_plain and np.vdot(X, X) < 1e300  # which NaN and infinity fail
     if is_plain and fitting:
         known.pop("feature_names_in_", None)
         estimator.n_features_in_ = X.shape[1]
     if is_plain and X.shape[1] == known.get("n_features_in_") and "feature_names_in_" not in known:
         # scikit-learn's checks would take longer than a small prediction.
-        return _finite(np.array(X, order="C", copy=fitting or None), "X", range(X.shape[1]))
+        return np.array(X, order="C", copy=fitting or None)
     X = by_column(estimator, X, "X", fitting)
     numbers = read_floats(in_training_units(estimator, X, "X", fitting), "X")
     with _as_data_error("X"):
