@@ -98,8 +98,9 @@ class Matcher:
 
     def __init__(self, known: Collection[str], by_value: bool = False) -> None:
         """`by_value` lets `1`, `1.0` and `01` find each other, as a spreadsheet rewrites them."""
-        loosest: list[Callable[[str], object]] = [_value] if by_value else [_as_identifier, folded]
-        self._known, self._keys = known, [str, str.strip, folded, *loosest] if known else []
+        keys: list[Callable[[str], object]] = [str, str.strip, folded]
+        keys += [_value] if by_value else [_as_identifier, folded]
+        self._known, self._keys = known, keys if known else []
         self._tiers: dict[int, dict[object, list[str]]] = {}
 
     def candidates(self, text: str) -> tuple[int, tuple[str, ...]]:
