@@ -93,16 +93,43 @@ def tree(n: int, family: str) -> nx.DiGraph:
     return graph
 
 
-def compile_and_ask(graph: nx.DiGraph, family: str) -> tuple[Any, Any]:
-    model = gmexp.compile(graph, family)
-    return model, model.infer({len(graph) - 1: 1}).marginal(0)
+def named_tree(n: int, family: str) -> nx.Graph:
+    """Text for names, and 2 to 5 named states whose tables are nested lists."""
+    rng, graph = np.random.default_rng(0), nx.DiGraph() if "dag" in family else nx.Graph()
+    names, counts = [f"node {v}" for v in range(n)], rng.integers(2, 6, n).tolist()
+    for v, name in enumerate(names):
+        parents = [int(rng.integers(v))] if v else []
+        graph.add_node(name)
+        graph.add_edges_from((names[u], name) for u in parents)
+        if "discrete" in family:
+            cells = rng.dirichlet(np.ones(counts[v]), [counts[u] for u in parents]).tolist()
+            graph.nodes[name]["states"] = ["none", "low", "middle", "high", "all"][: counts[v]]
+            if family == "discrete_dag":
+                graph.nodes[name]["cpd"] = cells
+            else:
+                scope = (*(names[u] for u in parents), name)
+                graph.graph.setdefault("log_potentials", {})[scope] = cells
+    if family == "gaussian_mrf":
+        nx.set_edge_attributes(graph, {e: rng.uniform(-1, 1) for e in graph.edges}, "precision")
+        for name, node in graph.nodes.items():
+            node.update(h=rng.normal(), precision=graph.degree(name) + 1.0)
+    return graph
 
 
-def trees() -> None:
+def compile_and_ask(graph: nx.Graph, family: str) -> tuple[Any, Any]:
+    first, *_, last = graph
+    model, value = gmexp.compile(graph, family), graph.nodes[last].get("states", [0, 1])[1]
+    return model, model.infer({last: value}).marginal(first)
+
+
+def trees(n: int = 100_000) -> None:
     columns = "`compile` and a query", "`graph.copy()`", "ratio", "bytes kept a node", "at the peak"
-    table("A tree of 100,000 nodes", "family", *columns)
-    for family in ("discrete_dag", "gaussian_dag"):
-        graph = tree(100_000, family)
+    table(f"A tree of {n:,} nodes", "family", *columns)
+    cases = [(tree, family, family) for family in ("discrete_dag", "gaussian_dag")]
+    named = "discrete_dag", "discrete_mrf", "gaussian_mrf"
+    cases += [(named_tree, family, f"{family}, with names") for family in named]
+    for make, family, name in cases:
+        graph = make(n, family)
         seconds, copying = timed(partial(compile_and_ask, graph, family))[0], timed(graph.copy)[0]
         tracemalloc.start()
         answer = compile_and_ask(graph, family)
@@ -110,7 +137,7 @@ def trees() -> None:
         sizes = [size // len(graph) for size in tracemalloc.get_traced_memory()]
         tracemalloc.stop()
         del answer
-        row(family, duration(seconds), duration(copying), f"{seconds / copying:.1f}", *sizes)
+        row(name, duration(seconds), duration(copying), f"{seconds / copying:.1f}", *sizes)
 
 
 if __name__ == "__main__":

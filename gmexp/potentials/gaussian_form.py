@@ -29,6 +29,7 @@ from gmexp.structure.pattern import Pattern
 from .design import NamedWeights, Shape, Slot
 from .table_form import is_conditional
 
+FEW_BLOCKS = 8  # as many as are quicker to read one by one
 _NUMBER_TYPES = frozenset({float, int, np.float64, type(None)})
 
 
@@ -163,13 +164,14 @@ class GaussianForm(NamedWeights):
         columns[weighted] = self._reserved([blocks[k] for k in weighted], shapes)
         parts = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
         for (row, column, data), _, _, users in placed.values():
-            cells = rows[users, None] + row, columns[users, None] + column
-            parts.append((cells[0].ravel(), cells[1].ravel(), np.tile(data, len(users))))
+            cells = rows.take(users)[:, None] + row, columns.take(users)[:, None] + column
+            copies = data[None].repeat(len(users), 0)
+            parts.append((cells[0].ravel(), cells[1].ravel(), copies.ravel()))
         return scopes, list(map(np.concatenate, zip(*parts, strict=True)))
 
     def _reserved(self, blocks: list[Block], shapes: list[Shape]) -> Any:
         """Where each block's weights start."""
-        if self.reserve_all(blocks, shapes, -LARGEST_LOG):
+        if len(blocks) > FEW_BLOCKS and self.reserve_all(blocks, shapes, -LARGEST_LOG):
             return starts_of(list(map(prod, shapes)))[:-1]
         starts = []
         for block, shape in zip(blocks, shapes, strict=True):
@@ -187,9 +189,9 @@ class GaussianForm(NamedWeights):
             span = self.slots[name].span
             cells: Any = np.array(given, object).flat
             for place, cell in zip(range(span.start, span.stop), cells, strict=False):
-                if cell is not None and (
-                    not issubclass(type(cell), Real) or abs(cell) > LARGEST_LOG
-                ):
+                if cell is None or type(cell) in (np.float16, np.float32):  # too narrow to compare
+                    continue
+                if not issubclass(type(cell), Real) or abs(cell) > LARGEST_LOG:
                     raise self._weight_error(place, cell)
         return super()._numbers(name, given)
 

@@ -113,7 +113,8 @@ class Conditionals:
         return np.concatenate([given.intercepts * precisions, -precisions / 2, couplings])
 
     def regressions(self, natural: Floats) -> Regressions:
-        fields, squares, couplings = np.split(natural, [self.n, 2 * self.n])
+        n = self.n
+        fields, squares, couplings = natural[:n], natural[n : 2 * n], natural[2 * n :]
         if not (valid := squares < 0).all():
             name = self.names[int(valid.argmin())]
             raise ModelError(f"given its inputs, {name!r} has no positive variance")

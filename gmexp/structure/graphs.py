@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from itertools import chain, compress, count, repeat
-from operator import is_
+from operator import is_, not_
 from typing import Any
 
 import networkx as nx
@@ -79,10 +79,10 @@ class PackedGraph:
         holders = [attributes for _, attributes in graph.nodes.data()]
         holders += [edge for neighbours in adjacent for edge in neighbours.values()]
         self.counts, self.names = list(map(len, holders)), list(chain.from_iterable(holders))
-        values = [value for holder in holders for value in holder.values()]
+        values = list(chain.from_iterable(map(dict.values, filter(None, holders))))
         self.is_list = bytes([type(value) is list for value in values])
-        self.others = [value for value in values if type(value) is not list]
         lists = list(compress(values, self.is_list))
+        self.others = list(compress(values, map(not_, self.is_list))) if lists else values
         self.lengths, self.items = list(map(len, lists)), list(chain.from_iterable(lists))
 
     @collector_paused()
@@ -106,13 +106,16 @@ def check_graph(graph: nx.Graph, directed: bool | None) -> None:
     family = graph.graph["family"]
     if directed is not None and graph.is_directed() != directed:
         raise ModelError(f"{family} needs a networkx {'DiGraph' if directed else 'Graph'}")
+    is_large_dag = directed and len(graph) > 64  # where arrays are quicker than the loops below
+    if is_large_dag and {str, int}.issuperset(map(type, graph)) and _is_acyclic(graph):
+        return
     for node, neighbours in graph.adjacency():
         if is_missing(node):
             raise ModelError(f"a node is labelled {node!r}, which marks a missing value")
         if node in neighbours:
             raise ModelError(f"{node!r} has an edge to itself, a cycle that {family} cannot have")
-    if directed and not _is_acyclic(graph):
-        parents_first(graph)  # which names the cycle
+    if directed:
+        parents_first(graph)
 
 
 def _is_acyclic(graph: nx.DiGraph) -> bool:

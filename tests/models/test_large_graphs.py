@@ -130,3 +130,17 @@ def test_a_large_model_is_small_and_owns_its_graph(family):
     own = model.graph.nodes[second]
     for name, value in before.nodes[second].items():
         np.testing.assert_array_equal(own[name], value)
+
+
+@pytest.mark.parametrize(("head", "message"), [(97, "97 -> 98|98 -> 99|99 -> 97"), (99, "itself")])
+def test_a_cycle_in_a_large_graph_is_named(head, message):
+    graph = autoregression(100)
+    graph.add_edge(99, head, weight=1.0)
+    with pytest.raises(gmexp.ModelError, match=message):
+        gmexp.compile(graph, "gaussian_dag")
+
+
+def test_narrow_floats_compile_without_a_warning():
+    graph = nx.Graph()
+    graph.add_node("x", h=np.float32(3), precision=np.float16(2))
+    assert gmexp.compile(graph, "gaussian_mrf").infer().marginal("x").mean() == pytest.approx(1.5)

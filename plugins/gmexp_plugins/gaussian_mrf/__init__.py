@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import networkx as nx
-from scipy.sparse import eye_array
+import numpy as np
+from scipy.sparse import coo_array
 
 from gmexp.plugin import Block, Factor, Family, Features
 from gmexp.plugin.search import Columns, GraphicalLasso, Lasso
@@ -21,7 +22,9 @@ class GaussianMRF(Family):
 
     def factors(self, graph: nx.Graph, states: Mapping[Any, Any]) -> list[Factor]:
         def each(name: str, multiple: float, scopes: list[Any], given: list[Any]) -> Block:
-            return Block(name, scopes, Features(multiple * eye_array(len(scopes))), given)
+            n, every = len(scopes), np.arange(len(scopes))
+            diagonal = coo_array((np.full(n, multiple, float), (every, every)), (n, n))
+            return Block(name, scopes, Features(diagonal), given)
 
         nodes, edges = [node for _, node in graph.nodes.data()], [*iter(graph.edges.data())]
         fields, precisions = ([node.get(name) for node in nodes] for name in ("h", "precision"))
