@@ -4,6 +4,7 @@ import json
 import warnings
 from contextlib import suppress
 from functools import partial
+from itertools import product
 from time import perf_counter
 
 import networkx as nx
@@ -13,7 +14,7 @@ import gmexp
 from gmexp import arrays
 from gmexp._base.errors import ConvergenceWarning
 from gmexp.formats import read_evidence
-from harness import DATA, duration, isolated, main, peak_memory, row, table, timed
+from harness import DATA, at_best_threads, duration, isolated, main, peak_memory, row, table, timed
 
 warnings.simplefilter("ignore", ConvergenceWarning)
 
@@ -58,15 +59,64 @@ def our_bp(model, n_sweeps):
 
 
 def sweeps():
-    """From the arrays to the marginals. No plan is kept for a graph this large."""
+    """From the arrays to the marginals. No plan is kept for a graph this large, and a run has one
+    thread. The peer has its best number."""
     peers = "NumPy", "NumPy, sums by BLAS", "Ratio to the faster", "Largest difference"
     table("50 BP sweeps of a 300 x 300 grid, set-up counted", "States", "gmexp", *peers)
     for k in (2, 16):
         model = grid(300, k)
         ours, found = timed(partial(our_bp, model, 50))
-        runs = [timed(partial(numpy_bp, *model[:2], 300, tuned, 50)) for tuned in (False, True)]
+        peer = partial(numpy_bp, *model[:2], 300)
+        runs = [at_best_threads(partial(peer, tuned, 50)) for tuned in (False, True)]
         times, gap = [run[0] for run in runs], max(abs(found - run[1]).max() for run in runs)
         row(k, *map(duration, [ours, *times]), f"{min(times) / ours:.1f}x", f"{gap:.0e}")
+
+
+def random_cycles(n, rng):
+    """Each node's successors on two random cycles through all nodes, with no edge twice."""
+    while True:
+        onward = np.empty((2, n), int)
+        for each in onward:
+            order = rng.permutation(n)
+            each[order] = np.roll(order, 1)
+        edges = np.c_[np.tile(np.arange(n), 2), onward.ravel()]
+        if len(np.unique(np.sort(edges), axis=0)) == 2 * n:
+            return onward, edges
+
+
+def numpy_bp_on_cycles(unary, pairwise, onward, n_sweeps):
+    """As `numpy_bp`, tuned. For a table on each edge, `einsum` does the products."""
+    (n, k), back = unary.shape, onward.argsort()
+    fields, weights, ones = np.exp(unary), np.exp(pairwise), np.ones(k)
+    weights = weights.reshape(2, n, k, k) if weights.ndim == 3 else [weights] * 2
+    from_next, from_last = np.ones((2, 2, n, k))
+
+    def send(cavity, table):
+        fresh = cavity @ table if table.ndim == 2 else np.einsum("ei,eij->ej", cavity, table)
+        fresh /= (fresh @ ones)[:, None]
+        return fresh
+
+    for _ in range(n_sweeps):
+        belief = fields * from_next[0] * from_next[1] * from_last[0] * from_last[1]
+        for c, table in enumerate(weights):
+            ahead = send(belief / from_next[c], table)
+            from_next[c] = send((belief / from_last[c]).take(onward[c], 0), table.mT)
+            ahead.take(back[c], 0, from_last[c], "clip")
+    belief = fields * from_next.prod(axis=0) * from_last.prod(axis=0)
+    return belief / belief.sum(axis=1, keepdims=True)
+
+
+def random_graphs():
+    title = "50 BP sweeps of a random graph of 40,000 nodes and degree 4, set-up counted"
+    table(title, "States", "Tables", "gmexp", "NumPy", "Ratio", "Largest difference")
+    rng, n = np.random.default_rng(0), 40_000
+    onward, edges = random_cycles(n, rng)
+    for k, count in product((2, 16), ((), (2 * n,))):
+        model = rng.normal(size=(n, k)), rng.normal(0, 0.3, (*count, k, k))
+        ours, found = timed(partial(our_bp, (*model, edges), 50), budget=4)
+        theirs, wanted = at_best_threads(partial(numpy_bp_on_cycles, *model, onward, 50))
+        cells = duration(ours), duration(theirs), f"{theirs / ours:.1f}x"
+        row(k, "each edge's" if count else "one", *cells, f"{abs(found - wanted).max():.0e}")
 
 
 def competition(name):
@@ -197,4 +247,4 @@ def accuracy():
 
 
 if __name__ == "__main__":
-    main(["numpy", "pygms"], sweeps, mini_buckets, strong_grids, scale, accuracy)
+    main(["numpy", "pygms"], sweeps, random_graphs, mini_buckets, strong_grids, scale, accuracy)

@@ -202,12 +202,14 @@ cdef inline inline_void run_as(Pass p, bint shared, bint damped) noexcept nogil:
 
 cdef inline inline_void fetch(const Pass* p, Py_ssize_t start, Py_ssize_t size) noexcept nogil:
     """Levels are too short for the hardware to prefetch, and half the passes go backwards."""
-    cdef Py_ssize_t line
+    cdef Py_ssize_t line, entry
     for line in range((size + 7) // 8):
         prefetch(p.messages + start + 8 * line)
         prefetch(p.opposite + start + 8 * line)
         prefetch(<double*>(p.senders + start + 8 * line))
         prefetch(<double*>(p.receivers + start + 8 * line))
+        for entry in range(0 if p.shared else 4):
+            prefetch(p.tables + entry * p.n_edges + start + 8 * line)
 
 
 cdef inline inline_void believe(
@@ -215,8 +217,14 @@ cdef inline inline_void believe(
 ) noexcept nogil:
     """Form a level's beliefs, and clear the `stale` products for the next pass to gather."""
     cdef const double* fields = p.fields
-    cdef Py_ssize_t v
-    for v in range(p.level_starts[level], p.level_starts[level + 1]):
+    cdef Py_ssize_t first = p.level_starts[level], end = p.level_starts[level + 1], line, v
+    for line in range((end - first) // 8):
+        v = first + 8 * line + (AHEAD if p.rising else -AHEAD)
+        prefetch(beliefs + v)
+        prefetch(stale + v)
+        prefetch(fresh + v)
+        prefetch(fields + v)
+    for v in range(first, end):
         beliefs[v], stale[v] = min(fields[v] * (stale[v] * fresh[v]), CERTAIN), 1
 
 

@@ -29,7 +29,9 @@ from .odds_sweep import OddsSweep
 
 cdef enum:
     BATCH = 64  # entries in messages that are sent together
-    AHEAD = 24  # messages
+    AHEAD = 24  # messages between a prefetch and its use
+    NEAR = 4  # the same for a table that edges do not share
+    LINES = 96  # of such a table, after which the hardware takes over
     GROUP = 4  # the most vectors that stay in registers
     TOGETHER = 4  # messages whose sums stay there too, with the widest vectors
     DEEPEST = 600  # the log of the least number that leaves room to spare
@@ -53,7 +55,7 @@ cdef struct Pass:
     double* scratch
     double* changes
     double damping
-    bint logs
+    bint logs, several  # whether there are several tables
 
 
 def fast_sweeper(FactorTables tables, messages):
@@ -143,6 +145,7 @@ cdef class PairSweep:
             graph.n_factors, graph.most_states, 0, NULL, &graph.link_starts[0],
             &graph.link_factors[0], &self.tables.numbers[0], self.tables.tables, &self.fields[0],
             &self.messages[0], &self.scratch[0], &self.changes[0], damping, self.logs,
+            self.tables.n_tables > 1,
         )
         cdef int rising
         with nogil:
@@ -277,9 +280,15 @@ cdef inline inline_void exclude(
 ) noexcept nogil:
     cdef Py_ssize_t width = sizeof(vector) // 8, b
     cdef const double* row = p.messages + send.link * card
+    cdef const Table* table
     cdef vector message
     for b in range((card + 7) // 8):
         prefetch(p.messages + send[AHEAD].to * card + 8 * b)
+    if p.several:
+        prefetch(<double*>&p.tables[send[AHEAD].side >> 1].scaled)
+        table = &p.tables[send[NEAR].side >> 1]
+        for b in range(0 if table.flipped or table.potts else min(card * card // 8 + 1, LINES)):
+            prefetch(table.scaled + 8 * b)
     for b in range(count):
         message = (<vector*>(row + offset(b, count, card, width)))[0]
         cavity[b] = belief[b] - message if p.logs else belief[b] / message
