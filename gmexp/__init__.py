@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from . import _pickles  # noqa: F401
+
 if TYPE_CHECKING:
     from . import arrays, formats, plugin, priors
     from . import errors as errors

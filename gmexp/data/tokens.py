@@ -274,6 +274,8 @@ class FeatureReader:
     `headings` or `order` are the columns of the training DataFrames, as `by_headings` takes them.
     """
 
+    order: Sequence[Any] | None = None  # for older pickles, which have none
+
     def __init__(
         self,
         vocabulary: Vocabulary | None,

@@ -49,6 +49,11 @@ class HiddenMarkov:
             raise ModelError("the declared zeros do not have the shapes of the probabilities")
         self._zeros = {name: np.asarray(mask, bool) for name, mask in zeros.items()}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Older pickles, like older files, have no declared zeros."""
+        HiddenMarkov.__init__(self, state["_parameters"], state["labels"], state.get("_zeros"))
+        vars(self).update(state)
+
     @classmethod
     def from_parameters(
         cls, start: Any, transitions: Any, states: Any = None, symbols: Any = None, **emission: Any

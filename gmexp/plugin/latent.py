@@ -1,6 +1,5 @@
 """Latent functions under a kernel, for the families that have them."""
 
-from gmexp.learning.latent import pickles as _pickles  # noqa: F401
 from gmexp.learning.latent.evidence import add_rows, condition, fit_process
 from gmexp.learning.latent.predictive import Predictive
 from gmexp.learning.latent.process import Process, TrainingRows, check_size

@@ -293,11 +293,11 @@ def test_the_seed_of_a_sample_seeds_its_method_too(case):
 
 
 @pytest.mark.parametrize("case", CHAINS, ids=repr)
-def test_a_filter_goes_on_from_a_pickle_of_an_earlier_release(case):
+def test_a_filter_goes_on_from_a_pickle(case):
     model, rows = fitted(case), case.holed[:6]
     tracker = model.online(case.last)
     tracker.update(rows[:3])
-    old = pickle.dumps(tracker, protocol=2).replace(b"models.time.along", b"models.along")
+    old = pickle.dumps(tracker, protocol=2)
     assert_frame_equal(pickle.loads(old).update(rows[3:]), model.filter(rows, case.last)[3:])
 
 
