@@ -43,8 +43,8 @@ def expectation_maximization(
                 gain = value - new_value
                 if not (np.isfinite(new_value) and gain >= -1e-10 * max(abs(value), scale)):
                     return parameters, progress.report(False, "a step would worsen the objective")
-                if gain >= 0:
-                    parameters, value, statistics = proposal, new_value, new_statistics
+                if gain >= -1e-14 * abs(value):  # a step can mend digits that the value cannot show
+                    parameters, value, statistics = proposal, min(value, new_value), new_statistics
                 progress.record(value)
                 if tol and gain < tol * scale:
                     return parameters, progress.report(True, "the objective stopped falling")

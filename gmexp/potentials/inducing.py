@@ -1,10 +1,11 @@
 """Where inducing points go: k-means, in the distance that the kernel sees."""
 
+from functools import cache
 from warnings import catch_warnings
 
 import numpy as np
 import scipy.sparse
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from gmexp._base.errors import ModelError
 from gmexp._base.memory import check_memory
@@ -14,6 +15,8 @@ from gmexp.kernels import Kernel
 
 ROWS_PER_CENTRE = 40  # more move the centres too little to pay for themselves
 ROUNDS = 10
+
+_libraries = cache(ThreadpoolController)  # first called once scikit-learn has loaded OpenMP
 
 
 def choose_points(kernel: Kernel, X: Points, count: int, seed: Seed, functions: int = 1) -> Points:
@@ -125,7 +128,7 @@ def _clusters(X: Floats, count: int, rng: np.random.Generator) -> np.ndarray:
     start, _ = kmeans_plusplus(X[: 1000 + 3 * count], count, random_state=seed, n_local_trials=1)
     # OpenMP's threads hang in a forked child. An empty cluster is harmless here.
     with (
-        threadpool_limits(1, "openmp"),
+        _libraries().limit(limits=1, user_api="openmp"),
         catch_warnings(action="ignore", category=ConvergenceWarning),
     ):
         return KMeans(count, init=start, n_init=1, max_iter=ROUNDS).fit_predict(X)

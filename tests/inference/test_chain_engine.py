@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import logsumexp, softmax
 
 import gmexp
+from gmexp._core.chains import lanes
 from gmexp._core.chains.batch import Batch
 from gmexp._core.chains.decoding import viterbi
 from gmexp.inference.chains.engine import Chains
@@ -124,6 +125,52 @@ def test_a_state_that_underflows_and_then_wins():
     assert_allclose(chains.expectations().pairwise, [[0, 0], [0, 201]], atol=1e-12)
     assert_allclose(chains.filter()[1][-1], [0, 1], atol=1e-12)
     assert chains.sample(3, 0).all()
+
+
+def by_logs(unary, table):
+    """One chain's log-partition, marginals and summed pairs."""
+    alpha, beta = unary.copy(), np.zeros_like(unary)
+    for t in range(1, len(unary)):
+        alpha[t] += np.logaddexp.reduce(alpha[t - 1, :, None] + table, 0)
+        beta[-t - 1] = np.logaddexp.reduce(table + unary[-t] + beta[-t], 1)
+    log_z = np.logaddexp.reduce(alpha[-1]) if len(unary) else 0.0
+    shift = log_z if log_z > -np.inf else 0
+    pairs = np.exp(alpha[:-1, :, None] + table + (unary + beta)[1:, None] - shift)
+    return log_z, np.exp(alpha + beta - shift), pairs.sum(0)
+
+
+@pytest.mark.parametrize("seed", range(90))
+def test_chains_side_by_side_and_in_pieces_match_a_recursion_on_logs(seed):
+    rng = np.random.default_rng(seed)
+    states = int(rng.choice([2, 2, 3, 3, 4, 4, 5, 8, 11, 22, 32]))
+    lengths = rng.integers(0, rng.choice([3, 12, 40]), rng.choice([1, 9, 30]))
+    lengths = rng.permutation([*lengths, rng.choice([70, 122, 963 if states < 5 else 200])])
+    scores = rng.normal(size=(rng.choice([9, 3000]), states)) * rng.choice([1, 1, 30, 400])
+    table = rng.normal(size=(states, states)) * rng.choice([1, 1, 30, 400])
+    if seed % 5 == 0:
+        table[np.tril_indices(states, -1)] = -np.inf
+    scores[rng.random(scores.shape) < rng.choice([0, 0, 0.02])] = -np.inf
+    rows = rng.integers(len(scores), size=lengths.sum())
+    labels = np.where(rng.random(len(rows)) < 0.02, rng.integers(states, size=len(rows)), -1)
+    unary, labels = scores[rows], None if seed % 3 else labels
+    given = (scores, rows) if seed % 2 else (unary, None)
+    chains = Chains(given[0], table, lengths, labels, rows=given[1])
+    if labels is not None:
+        unary[(labels[:, None] >= 0) & (labels[:, None] != np.arange(states))] = -np.inf
+    log_z, marginals, pairs = zip(*(by_logs(x, table) for x in chains.split(unary)), strict=True)
+    found = chains.expectations()
+    assert_allclose([found.log_partition, chains.log_partition()], [log_z] * 2, 1e-12, 1e-11)
+    assert_allclose(found.unary, np.vstack(marginals), rtol=1e-7, atol=1e-60)
+    assert_allclose(found.pairwise, sum(pairs), rtol=1e-7, atol=1e-60)
+
+
+@pytest.mark.parametrize(("states", "lengths"), [(3, [5000]), (9, range(10, 42))])
+def test_ordinary_chains_with_a_forbidden_move_stay_in_lanes(states, lengths):
+    rng, starts = np.random.default_rng(0), np.cumsum([0, *lengths])
+    unary, table = rng.normal(size=(starts[-1], states)), 5 * np.eye(states)
+    table[0, 1], found = -np.inf, np.full(len(lengths), np.nan)
+    lanes.smooth(Batch(unary, table[None], starts, None, None), found, None, None)
+    assert_allclose(found, [by_logs(x, table)[0] for x in np.split(unary, starts[1:-1])])
 
 
 def test_a_million_steps():

@@ -1,7 +1,5 @@
 """A batch of chains of different lengths, as the compiled loops read it. Nothing is checked."""
 
-import numpy as np
-
 
 cdef class Batch:
     """Chain b has the rows `starts[b]:starts[b + 1]` of `unary` and of `labels` (or None).
@@ -11,10 +9,12 @@ cdef class Batch:
     """
 
     def __init__(self, unary, tables, starts, edge_starts, labels, rows=None):
+        cdef Py_ssize_t b
         self.unary, self.tables, self.labels, self.rows = unary, tables, labels, rows
         self.starts, self.edge_starts, self.shared = starts, edge_starts, edge_starts is None
         self.size, self.states = len(starts) - 1, unary.shape[1]
-        self.longest = np.subtract(starts[1:], starts[:self.size]).max(initial=0)
+        for b in range(self.size):
+            self.longest = max(self.longest, self.starts[b + 1] - self.starts[b])
 
     cdef Chain chain(self, Py_ssize_t b) noexcept nogil:
         cdef Chain chain

@@ -4,46 +4,48 @@ Normal observations are centred on each state's own mean. Expanding the square w
 matrix product, and lose every digit where states lie far apart. NaN is a missing value.
 """
 
+from libc.math cimport M_PI, log, sqrt
 from libc.stdint cimport int32_t
 
-from gmexp._core.rows cimport add_scaled, fill
-from gmexp._core.simd cimport inline_void, simd_void, target
-from gmexp._core.vectors cimport duo, has_octets, octet, quad, vector
+import numpy as np
+
+from gmexp._core.rows cimport add_scaled
+from gmexp._core.simd cimport inline_void, simd_void
+from gmexp._core.vectors cimport duo, has_octets, has_quads, octet, quad, vector
+
+cdef double[8] ZEROS
 
 
-cdef inline inline_void score_column(
-    target scores, const double* values, const double* terms, Py_ssize_t count,
+cdef inline inline_void score_lanes(
+    double* scores, const double* values, const vector* terms, Py_ssize_t count,
     Py_ssize_t columns, Py_ssize_t states,
 ) noexcept nogil:
-    cdef Py_ssize_t t, k
-    cdef double x, z
-    for t in range(count):
-        x = values[t * columns]
-        if x == x:
-            for k in range(states):
-                z = (x - terms[k]) * terms[states + k]
-                scores[t * states + k] += terms[2 * states + k] - z * z
+    """A row's last vector may run over into the next row, which is written afterwards."""
+    cdef Py_ssize_t _, c, k, lanes = sizeof(vector) // 8, size = (states + lanes - 1) // lanes
+    cdef const vector* own
+    cdef vector found, z, zero = (<vector*>ZEROS)[0]
+    for _ in range(count):
+        for k in range(size):
+            found, own = zero, terms + k
+            for c in range(columns):
+                if values[c] == values[c]:
+                    z = (values[c] - own[0]) * own[size]
+                    found = found + (own[2 * size] - z * z)
+                own += 3 * size
+            (<vector*>scores)[k] = found
+        scores, values = scores + states, values + columns
 
 
-# Loops of a few steps cost more to enter than to run, so small sizes are constants.
 cdef simd_void score_rows(
-    target scores, const double* values, const double* terms, Py_ssize_t count,
-    Py_ssize_t columns, Py_ssize_t states,
+    double* scores, const double* values, const double* terms, Py_ssize_t count,
+    Py_ssize_t columns, Py_ssize_t states, Py_ssize_t lanes,
 ) noexcept nogil:
-    cdef Py_ssize_t c
-    fill(scores, 0, count * states)
-    for c in range(columns):
-        if states == 2:
-            score_column(scores, values + c, terms, count, columns, 2)
-        elif states == 3:
-            score_column(scores, values + c, terms, count, columns, 3)
-        elif states == 4:
-            score_column(scores, values + c, terms, count, columns, 4)
-        elif states == 8:
-            score_column(scores, values + c, terms, count, columns, 8)
-        else:
-            score_column(scores, values + c, terms, count, columns, states)
-        terms += 3 * states
+    if lanes == 8:
+        score_lanes(scores, values, <octet*>terms, count, columns, states)
+    elif lanes == 4:
+        score_lanes(scores, values, <quad*>terms, count, columns, states)
+    else:
+        score_lanes(scores, values, <duo*>terms, count, columns, states)
 
 
 cdef inline inline_void add_lanes(
@@ -98,15 +100,26 @@ cdef simd_void add_moments(
         moments, means = moments + 3 * states, means + states
 
 
-def normal_scores(const double[:, ::1] values, const double[:, :, ::1] terms, double[:, ::1] out):
-    """The sum over columns of `c - ((x - a) * b)**2`, for `terms[column] = a, b, c`."""
-    cdef Py_ssize_t t, count = values.shape[0]
-    with nogil:
-        for t in range(0, count, 64):
+def normal_scores(
+    const double[:, ::1] values, const double[:, :] means, const double[:, :] variances
+):
+    """Return (steps, states) log densities, for independent columns: (states, columns) each."""
+    cdef Py_ssize_t c, k, count = values.shape[0], states = means.shape[0]
+    cdef Py_ssize_t lanes = sizeof(duo) // 8
+    if lanes > 1 and states > 2 and has_quads():
+        lanes = 8 if states > 4 and has_octets() else 4
+    cdef double[:, :, ::1] terms = np.zeros((values.shape[1], 3, states + (lanes - 1 & -states)))
+    cdef double[::1] out = np.empty(count * states + lanes)
+    for c in range(values.shape[1]):
+        for k in range(states):
+            terms[c, 0, k], terms[c, 1, k] = means[k, c], 1 / sqrt(2 * variances[k, c])
+            terms[c, 2, k] = -log(2 * M_PI * variances[k, c]) / 2
+    if count:
+        with nogil:
             score_rows(
-                &out[t, 0], &values[t, 0], &terms[0, 0, 0], min(64, count - t), values.shape[1],
-                out.shape[1],
+                &out[0], &values[0, 0], &terms[0, 0, 0], count, values.shape[1], states, lanes
             )
+    return out.base[:count * states].reshape(count, states)
 
 
 def normal_moments(

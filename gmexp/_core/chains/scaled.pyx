@@ -10,12 +10,13 @@ tile, and the backward pass works the rest out again, which is quicker than stor
 """
 
 cimport cython
-from libc.math cimport INFINITY, NAN, log
+from libc.math cimport INFINITY, NAN, isnan, log
 from libc.stdint cimport int32_t
 from libc.string cimport memcpy
 
 import numpy as np
 
+from . import lanes
 from .batch cimport Batch, Chain, add_unary, heed_signals, table_into
 from gmexp._core.gaussian.tiles cimport combine, multiply as multiply_transposed
 from gmexp._core.rows cimport add_product, add_scaled, exponentiate, fill, peak, total
@@ -449,14 +450,22 @@ def smooth(
 
     A shared table's `pairs` is added to. It has one table, or one for each chain.
     """
+    cdef Py_ssize_t b, left = 0
+    log_partitions[:] = NAN
+    lanes.smooth(batch, log_partitions, marginals, pairs)
+    for b in range(batch.size):
+        left += isnan(log_partitions[b])
+    if not left:
+        return
     cdef Workspace space = Workspace(batch)
     cdef Chain chain
-    cdef Py_ssize_t b
     cdef double found
     cdef double* nodes = NULL
     cdef double* edges
     with nogil:
         for b in range(batch.size):
+            if not isnan(log_partitions[b]):
+                continue
             chain, log_partitions[b], edges = batch.chain(b), 0, NULL
             if not chain.length:
                 continue

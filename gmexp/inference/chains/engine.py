@@ -82,13 +82,14 @@ class Chains:
         self.starts = self.ragged.starts
         if self.starts[-1] != tokens:
             raise DataError(f"lengths sum to {self.starts[-1]}, and unary has {tokens} rows")
-        edge_starts = starts_of(np.maximum(self.lengths - 1, 0))
-        shapes = (states, states), (int(edge_starts[-1]), states, states)
+        n_edges = tokens - int(np.count_nonzero(self.lengths))
+        shapes = (states, states), (n_edges, states, states)
         if self.pairwise.shape not in shapes:
             raise ModelError(
                 f"pairwise has shape {self.pairwise.shape}; it must be {shapes[0]} or {shapes[1]}"
             )
-        self.edge_starts = edge_starts if self.pairwise.ndim == 3 else None
+        shared = self.pairwise.ndim == 2
+        self.edge_starts = None if shared else starts_of(np.maximum(self.lengths - 1, 0))
         self.labels = (
             None if labels is None else as_integers(labels, "labels", -1, states - 1, np.int32)
         )

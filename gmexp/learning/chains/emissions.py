@@ -209,10 +209,7 @@ class DiagonalNormal(Emission):
         return list(np.stack([means.T, variances.T], axis=2))
 
     def scores(self, values: np.ndarray) -> Floats:
-        terms = self.means, (2 * self.variances) ** -0.5, -np.log(2 * np.pi * self.variances) / 2
-        scores = np.empty((len(values), len(self.means)))
-        compiled.normal_scores(values, np.transpose(terms, (2, 0, 1)).copy(), scores)
-        return scores
+        return compiled.normal_scores(values, self.means, self.variances)
 
     def statistics(self, values: np.ndarray, posterior: Floats) -> Statistics:
         moments = np.zeros((values.shape[1], 3, len(self.means)))
@@ -221,7 +218,8 @@ class DiagonalNormal(Emission):
 
     def updated(self, statistics: Statistics, prior: Mapping[Any, Any]) -> Self:
         seen = statistics[0] > UNSEEN
-        shift, square = (sums / np.where(seen, statistics[0], np.inf) for sums in statistics[1:])
+        weights = np.where(seen, statistics[0], np.inf)
+        shift, square = statistics[1] / weights, statistics[2] / weights
         least = np.minimum(self.floor * self.reader.unit**2, self.variances)
         variances = np.where(seen, np.maximum(square - shift**2, least), self.variances)
         return replace(self, means=self.means + shift, variances=variances)
