@@ -14,6 +14,7 @@ from scipy.stats import gmean
 from threadpoolctl import threadpool_limits
 
 import gmexp
+from gmexp.formats import read_conll
 from gmexp.kernels import RBF, Polynomial
 from gmexp_plugins.hmm import HMM
 from gmexp_plugins.kernel_crf import ChainCRF, entity_scores
@@ -165,6 +166,46 @@ def whole_fits():
             row(name, f"{gain:.2g}", *times, f"{model.log_prob([x])[0]:.2f} / {score:.2f}")
 
 
+def other_fits():
+    """Data that had no part in tuning. Both sides stop at hmmlearn's default gain."""
+    logging.getLogger("hmmlearn").setLevel(logging.ERROR)
+    geyser, quakes = (
+        np.loadtxt(DATA / f"sequences/{name}.csv.gz", delimiter=",", skiprows=1, ndmin=2)
+        for name in ("geyser", "earthquakes")
+    )
+    sentences = read_conll(DATA / "sequences/ud_en_partut/train.conllu.gz")[:150]
+    tags = sorted({word[3] for words in sentences for word in words})
+    tagged = [np.array([[tags.index(word[3])] for word in words]) for words in sentences]
+    rng, words = np.random.default_rng(0), letters(DATA)[0][0][::10]
+    inked = [word.reshape(len(word), 4, -1).sum(axis=2) for word in words]
+    inked = [counts + rng.random(counts.shape) for counts in inked]  # or a variance would collapse
+    full = partial(hmm.GaussianHMM, covariance_type="full")
+    cases = {
+        "150 sentences' parts of speech": (tagged, 5, hmm.CategoricalHMM, "categorical", "diag"),
+        "Written words' ink in 4 bands": (inked, 4, hmm.GaussianHMM, "gaussian", "diag"),
+        "The same, with full covariances": (inked, 4, full, "gaussian", "full"),
+        "A geyser's waits and durations": ([geyser[:, -2:]], 3, full, "gaussian", "full"),
+        "Earthquakes a year": ([quakes[:, -1:].astype(int)], 3, hmm.PoissonHMM, "poisson", "diag"),
+    }
+
+    def theirs(peer, states, X):
+        x, lengths = np.vstack(X), [len(steps) for steps in X]
+        options = {"implementation": "scaling", "n_iter": 2000}
+        fits = (peer(states, random_state=seed, **options).fit(x, lengths) for seed in range(6))
+        return max(fit.score(x, lengths) for fit in fits)
+
+    title = "Whole fits of six starts, on one thread: gmexp / hmmlearn"
+    table(title, "Data", "States", "Fit", "Speed-up", "Log-likelihood")
+    for name, (X, states, peer, emission, covariance) in cases.items():
+        tol = 1e-2 / sum(map(len, X))
+        model = HMM(states, emission=emission, covariance=covariance, tol=tol, n_jobs=1)
+        with threadpool_limits(1):
+            a, _ = timed(partial(model.fit, X), 3, 2)
+            b, score = timed(partial(theirs, peer, states, X), 3, 2)
+        times = f"{duration(a)} / {duration(b)}", f"{b / a:.1f}x"
+        row(name, states, *times, f"{model.log_prob(X).sum():.2f} / {score:.2f}")
+
+
 def best(call, argument):
     return timed(lambda: call(argument), 3, 2)[0]
 
@@ -202,5 +243,6 @@ if __name__ == "__main__":
         text_kernels,
         hidden_markov,
         whole_fits,
+        other_fits,
         handwriting,
     )

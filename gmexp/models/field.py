@@ -26,7 +26,6 @@ from gmexp.inference.chains.examples import ChainLayout, ExampleLayout, GraphLay
 from gmexp.kernels import Kernel
 from gmexp.learning.chains.field import Blocks, FieldObjective, edge_rows, score
 from gmexp.learning.chains.observations import Observations
-from gmexp.optimize.descent import LBFGS
 from gmexp.optimize.report import FitReport
 from gmexp.potentials.kernel_scoring import make_potential
 from gmexp.potentials.label_kernel import label_gram
@@ -124,7 +123,7 @@ class ConditionalField(Estimator):
             problem = FieldObjective(layout, codes, potentials, self.n_jobs)
             del rows, potentials  # the shards have copies, and the optimiser needs the room
         start = None if earlier is None else self._warm(earlier, reader, labels, kinds)
-        steps = LBFGS(problem.memory(ragged.n_tokens))
+        steps = problem.steps(ragged.n_tokens)
         blocks, report = problem.solve(
             start, steps, tol=self.tol, stall=self.tol, max_iter=self.max_iter, l1=self.c1 or None
         )

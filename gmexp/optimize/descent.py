@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from scipy.linalg.blas import daxpy
+from scipy.linalg.blas import daxpy, saxpy
 
 from gmexp._base.checks import check_stopping
 from gmexp._base.errors import ModelError
@@ -39,27 +39,35 @@ class Direction(Protocol):
 
 
 class LBFGS:
-    """Quasi-Newton steps. `scales` is a guess at the inverse Hessian: its diagonal, or a map."""
+    """Quasi-Newton steps. `scales` is a guess at the inverse Hessian: its diagonal, or a map.
 
-    def __init__(self, memory: int = 10, scales: Floats | Operator | None = None) -> None:
+    With `single`, steps are remembered and proposed in single precision, so twice as many cost the
+    same. That suits only a well-scaled problem with no metric.
+    """
+
+    def __init__(
+        self, memory: int = 10, scales: Floats | Operator | None = None, single: bool = False
+    ) -> None:
         self.pairs: deque[tuple[Floats, Floats, float]] = deque(maxlen=memory)
         self.scales = scales
+        self.dtype, self.axpy = (np.float32, saxpy) if single else (np.float64, daxpy)
 
     def propose(self, point: Floats, gradient: Floats) -> Floats:
-        step, parts = -gradient, []
+        step, parts = np.negative(gradient, dtype=self.dtype), []
         for moved, change, curvature in reversed(self.pairs):
             parts.append(_inner(moved, step) / curvature)
-            daxpy(change.ravel(), step.ravel(), a=-parts[-1])
+            self.axpy(change.ravel(), step.ravel(), a=-parts[-1])
         step = self.precondition(step)
         if not self.pairs:
             return step / max(1.0, _norm(step))
         _, change, curvature = self.pairs[-1]
         step *= curvature / _inner(change, self.precondition(change))
         for (moved, change, curvature), part in zip(self.pairs, reversed(parts), strict=True):
-            daxpy(moved.ravel(), step.ravel(), a=part - _inner(change, step) / curvature)
-        return step
+            self.axpy(moved.ravel(), step.ravel(), a=part - _inner(change, step) / curvature)
+        return np.asarray(step, np.float64)
 
     def learn(self, step: Floats, change: Floats) -> None:
+        step, change = np.asarray(step, self.dtype), np.asarray(change, self.dtype)
         curvature = _inner(step, change)
         if curvature > 1e-300 and _inner(change, change) > 1e-300:
             self.pairs.append((step, change, curvature))
@@ -71,8 +79,8 @@ class LBFGS:
 
     def precondition(self, vector: Floats) -> Floats:
         if callable(self.scales):
-            return self.scales(vector)
-        return vector if self.scales is None else vector * self.scales
+            return np.asarray(self.scales(vector), self.dtype)
+        return vector if self.scales is None else np.multiply(vector, self.scales, dtype=self.dtype)
 
 
 class BFGS:
@@ -257,7 +265,7 @@ def _search(
         return None
     low, high, length, best = 0.0, np.inf, 1.0, None
     for _ in range(40):
-        vector = start.vector + length * step
+        vector = start.vector + (step if length == 1 else length * step)
         if orthant:
             vector[vector * signs < 0] = 0
         trial = evaluate(vector)

@@ -1,4 +1,4 @@
-/* What `lanes.pyx` does to vectors beyond arithmetic. Without GNU C it never runs. */
+/* What forward-backward does to vectors beyond arithmetic. Without GNU C none of it runs. */
 #include "vectors.h"
 
 #ifdef __GNUC__

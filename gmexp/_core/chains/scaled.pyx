@@ -4,6 +4,7 @@ Underflow takes at most 1e-278 from an entry of a forward message, and the backw
 what that entry was worth. So the answer is right to rounding if backward messages stay below
 `CEILING`; or, with no backward pass, if no transition is below `MILD`, since every state is then
 fed afresh at each step. A chain that meets neither test gets NaN, and is left for `log_domain`.
+Chains go first to `lanes`, and those that it leaves run here, one at a time.
 
 A long chain is taken in tiles that stay in cache. The forward pass keeps one message for each
 tile, and the backward pass works the rest out again, which is quicker than storing them.
@@ -21,7 +22,12 @@ from .batch cimport Batch, Chain, add_unary, heed_signals, table_into
 from gmexp._core.gaussian.tiles cimport combine, multiply as multiply_transposed
 from gmexp._core.rows cimport add_product, add_scaled, exponentiate, fill, peak, total
 from gmexp._core.simd cimport fast_log, inline_double, inline_void, simd_void, target
-from gmexp._core.vectors cimport across, duo, has_octets, lane, octet, quad, vector
+from gmexp._core.vectors cimport across, duo, has_octets, has_quads, lane, octet, quad, vector
+
+
+cdef extern from "chains/lanes.h" nogil:
+    void if_less "GMEXP_IF_LESS"(...)  # out, a, b, x, y: out = x if a < b else y
+
 
 cdef double CEILING = 1e200
 cdef double MILD = 1e-100
@@ -108,11 +114,22 @@ cdef inline inline_double centre(
     double* row, const double* scores, Py_ssize_t states, Py_ssize_t width
 ) noexcept nogil:
     """Shift scores into a padded row, so that exp cannot overflow, and return the shift."""
-    cdef Py_ssize_t j
-    cdef double shift = peak(scores, states)
+    cdef Py_ssize_t j, last = states - 4
+    cdef double shift
+    cdef quad top
     fill(row + width - min(width, 8), -INFINITY, min(width, 8))
-    for j in range(states):
-        row[j] = scores[j] - shift
+    if width < 8 or states < 4 or not has_quads():
+        shift = peak(scores, states)
+        for j in range(states):
+            row[j] = scores[j] - shift
+        return shift
+    top = (<quad*>(scores + last))[0]  # which may overlap the one before
+    for j in range((states - 1) // 4):
+        if_less(top, top, (<quad*>scores)[j], (<quad*>scores)[j], top)
+    shift = peak(<double*>&top, 4)
+    for j in range((states - 1) // 4):
+        (<quad*>row)[j] = (<quad*>scores)[j] - shift
+    (<quad*>(row + last))[0] = (<quad*>(scores + last))[0] - shift
     return shift
 
 

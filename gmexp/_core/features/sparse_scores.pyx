@@ -12,6 +12,12 @@ import numpy as np
 
 from gmexp._core.rows cimport add_scaled, fill
 from gmexp._core.simd cimport inline_void, simd_void, target
+from gmexp._core.vectors cimport has_octets, has_quads, octet, quad
+
+
+ctypedef fused wide:
+    quad
+    octet
 
 
 cdef struct Rows:
@@ -40,12 +46,32 @@ cdef inline inline_void sum_rows(
         add_scaled(out, rows.values[e * s], table + rows.columns[e] * width, width)
 
 
+cdef inline inline_void spread_vectors(
+    wide* table, Rows rows, Py_ssize_t t, const double* row, Py_ssize_t width
+) noexcept nogil:
+    cdef Py_ssize_t e, j, count = width // <Py_ssize_t>(sizeof(wide) // 8)
+    cdef wide own[4]
+    cdef wide* out
+    cdef double value
+    for j in range(count):
+        own[j] = (<wide*>row)[j]
+    for e in range(rows.starts[t], rows.starts[t + 1]):
+        out, value = table + rows.columns[e] * count, rows.values[e * rows.step]
+        for j in range(count):
+            out[j] = out[j] + value * own[j]
+
+
 cdef inline inline_void spread_row(
     target table, Rows rows, Py_ssize_t t, const double* row, Py_ssize_t width
 ) noexcept nogil:
     cdef Py_ssize_t e
-    for e in range(rows.starts[t], rows.starts[t + 1]):
-        add_scaled(table + rows.columns[e] * width, rows.values[e * rows.step], row, width)
+    if width > 16 or not has_quads():
+        for e in range(rows.starts[t], rows.starts[t + 1]):
+            add_scaled(table + rows.columns[e] * width, rows.values[e * rows.step], row, width)
+    elif has_octets():  # GCC would unroll so short a loop into scalars
+        spread_vectors(<octet*>table, rows, t, row, width)
+    else:
+        spread_vectors(<quad*>table, rows, t, row, width)
 
 
 cdef inline inline_void visit(

@@ -29,6 +29,7 @@ from gmexp.potentials.scoring import Potential, Sparse
 SHARDS = 16  # aimed at, while each has from SMALLEST to LARGEST tokens
 SMALLEST, LARGEST = 2**11, 2**15
 SMALLEST_SPARSE = 2**13  # of chains with sparse features, whose tokens cost least
+MANY_WEIGHTS = 2**14  # from here on, L-BFGS's own work counts
 
 
 class Blocks(NamedTuple):
@@ -80,9 +81,10 @@ class Shard:
         self.cells: tuple[Offsets, Offsets, Floats] | None = None
 
     def evaluate(self, weights: Floats) -> tuple[float, Floats, bool]:
-        """The loss and its gradient in the weights at `index`, and whether inference converged."""
+        """The loss, its gradient in the weights at `index`, and whether inference converged."""
         layout, labels, parts = self.layout, self.labels, self.parts.flat()
-        own = [weights[a:b] for a, b in pairwise(self.bounds)]
+        sparse_scores.gather(needed := np.empty(len(self.index)), weights, self.index)
+        own = [needed[a:b] for a, b in pairwise(self.bounds)]
         blocks = self.parts.like([part.forward(w) for part, w in zip(parts, own, strict=True)])
         scores = _assemble(layout, blocks)
         free = layout.infer(scores, None, 1)
@@ -91,7 +93,7 @@ class Shard:
         if labels.min(initial=0) >= 0:
             nodes, edges, counts = self.cells = self.cells or self._labelled_cells(scores)
             clamped = scores.unary.take(nodes).sum() + scores.tables.take(edges) @ counts
-            unary.ravel()[nodes] -= 1
+            sparse_scores.scatter(unary.ravel(), nodes, np.full(len(nodes), -1.0))
             tables.ravel()[edges] -= counts
         else:
             runs.append(layout.infer(scores, labels, 1))
@@ -161,9 +163,7 @@ class FieldObjective:
         value, gradient, failures = 0.0, np.zeros_like(lifted), 0
         for wave in spans(len(self.shards), 8 * count_threads(self.n_jobs)):
             shards = self.shards[wave]
-            found = share(
-                lambda shard: shard.evaluate(lifted.take(shard.index)), shards, self.n_jobs
-            )
+            found = share(lambda shard: shard.evaluate(lifted), shards, self.n_jobs)
             for shard, (loss, slopes, converged) in zip(shards, found, strict=True):
                 value, failures = value + loss, failures + (not converged)
                 sparse_scores.scatter(gradient, shard.index, slopes)
@@ -177,9 +177,20 @@ class FieldObjective:
         pairs = zip(self.potentials, self.spans, strict=True)
         return np.hstack([potential.precondition(vector[:, span]) for potential, span in pairs])
 
-    def memory(self, n_tokens: int) -> int:
-        """Steps for L-BFGS to keep. More save passes over the data, but cost in every weight."""
-        return int(np.clip(min(30 * n_tokens, 2**22) // max(self.spans[-1].stop, 1), 10, 50))
+    def steps(self, n_tokens: int) -> LBFGS:
+        """L-BFGS for this problem. A longer memory saves passes, but costs in every weight."""
+        size = max(self.spans[-1].stop, 1)
+        is_diagonal = isinstance(self.blocks.nodes, Sparse) and not self.blocks.edges
+        if size > MANY_WEIGHTS and is_diagonal and self._euclidean:
+            scales = self.precondition(np.ones((1, size)))
+            if 1e-3 < scales.min() <= scales.max() < 1e3:  # well within single precision
+                memory = np.clip(min(60 * n_tokens, 10**7) // size, 20, 100)
+                return LBFGS(int(memory), scales.astype(np.float32), single=True)
+        return LBFGS(int(np.clip(min(30 * n_tokens, 2**22) // size, 10, 50)))
+
+    @property
+    def _euclidean(self) -> bool:
+        return all(potential.euclidean for potential in self.potentials)
 
     def solve(
         self, earlier: Blocks | None, steps: LBFGS, **stopping: Any
@@ -189,8 +200,8 @@ class FieldObjective:
         starts = zip(self.potentials, self.spans, earlier.flat() if earlier else (), strict=False)
         for potential, span, result in starts:
             start[span] = 0 if result is None else potential.start(result)
-        euclidean = all(potential.euclidean for potential in self.potentials)
-        metric, steps.scales = None if euclidean else self.metric, self.precondition
+        metric = None if self._euclidean else self.metric
+        steps.scales = self.precondition if steps.scales is None else steps.scales
         with serial_blas():
             weights, report = minimize(self.objective, start, steps, metric=metric, **stopping)
         if report.objective < -1e-6:

@@ -189,6 +189,18 @@ def test_units_of_features_only_rescale_the_fit():
         assert_allclose(model.objective_, expected, rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("options", "value"), [({}, 1e-40), ({}, 5), ({}, 1e40), ({"c1": 0.3}, 1), ({"c2": 1e30}, 1)]
+)
+def test_steps_in_single_precision_reach_the_same_optimum(options, value, monkeypatch):
+    X, y = messy_tokens(1)
+    X = [[token | {"size": value * (1 + t)} for t, token in enumerate(x)] for x in X[:15]]
+    double = ChainCRF(tol=1e-10, **options).fit(X, y[:15])
+    monkeypatch.setattr("gmexp.learning.chains.field.MANY_WEIGHTS", 0)
+    single = ChainCRF(tol=1e-10, **options).fit(X, y[:15])
+    assert_allclose(single.objective_, double.objective_, rtol=1e-7)
+
+
 def test_threads_change_nothing_and_shards_pickle(monkeypatch):
     from gmexp.learning.chains.field import Shard
 
