@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gmexp._base.threads import spans
 from gmexp._base.types import Floats, Offsets
 from gmexp.kernels import Linear
 from gmexp.optimize.em import best_run
 from gmexp.optimize.report import FitReport
-from gmexp.potentials.inducing import choose_points
+from gmexp.potentials.inducing import choose_points, nearest_centres
 
 THOROUGH = 6  # from this many starts on, more are made while their results disagree
 MORE = 4  # at most this many for each that was asked for,
@@ -70,7 +69,4 @@ class Restarts(NamedTuple):
 def clusters(points: Floats, count: int, rng: np.random.Generator) -> Offsets:
     """Each point's nearest centre, of those that k-means finds in a small sample."""
     sample = points[rng.integers(len(points), size=40 * count)]
-    centres = choose_points(Linear(), sample, count, rng)
-    halves = np.vecdot(centres, centres) / 2
-    blocks = spans(len(points), 2**17 // count + 1)
-    return np.concatenate([(points[rows] @ centres.T - halves).argmax(axis=1) for rows in blocks])
+    return nearest_centres(points, choose_points(Linear(), sample, count, rng))

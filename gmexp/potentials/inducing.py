@@ -1,22 +1,16 @@
 """Where inducing points go: k-means, in the distance that the kernel sees."""
 
-from functools import cache
-from warnings import catch_warnings
-
 import numpy as np
-import scipy.sparse
-from threadpoolctl import ThreadpoolController
 
 from gmexp._base.errors import ModelError
 from gmexp._base.memory import check_memory
-from gmexp._base.types import Floats, Seed
+from gmexp._base.threads import spans
+from gmexp._base.types import Floats, Offsets, Seed
 from gmexp.data.points import Points, first_of_each, is_numeric_array
 from gmexp.kernels import Kernel
 
 ROWS_PER_CENTRE = 40  # more move the centres too little to pay for themselves
 ROUNDS = 10
-
-_libraries = cache(ThreadpoolController)  # first called once scikit-learn has loaded OpenMP
 
 
 def choose_points(kernel: Kernel, X: Points, count: int, seed: Seed, functions: int = 1) -> Points:
@@ -43,10 +37,7 @@ def choose_points(kernel: Kernel, X: Points, count: int, seed: Seed, functions: 
         return _covering_rows(kernel, distinct, categorical, int(count))
     rows = distinct[: ROWS_PER_CENTRE * count]
     nearest = _clusters((rows - rows.mean(axis=0)) * sensitivity(kernel, rows), count, rng)
-    entries = np.ones(len(rows)), (nearest, np.arange(len(rows)))
-    members = scipy.sparse.csr_array(entries, (count, len(rows)))
-    sizes = members.sum(axis=1)[:, None]
-    return np.where(sizes > 0, members @ rows / sizes.clip(1), rows[:count])
+    return _means(rows, nearest, rows[:count])
 
 
 def check_inducing(count: int, functions: int = 1) -> None:
@@ -119,16 +110,32 @@ def _covering_rows(kernel: Kernel, X: Floats, categorical: np.ndarray, count: in
     return X[chosen]
 
 
-def _clusters(X: Floats, count: int, rng: np.random.Generator) -> np.ndarray:
-    """The cluster of each row, by a few rounds of k-means."""
-    from sklearn.cluster import KMeans, kmeans_plusplus  # slow to import
-    from sklearn.exceptions import ConvergenceWarning
+def nearest_centres(points: Floats, centres: Floats) -> Offsets:
+    """Return the (points,) position of each point's nearest centre."""
+    halves = np.vecdot(centres, centres) / 2
+    blocks = spans(len(points), max(2**17 // len(centres), 64))
+    return np.concatenate([(points[rows] @ centres.T - halves).argmax(axis=1) for rows in blocks])
 
-    seed = int(rng.integers(2**31))
-    start, _ = kmeans_plusplus(X[: 1000 + 3 * count], count, random_state=seed, n_local_trials=1)
-    # OpenMP's threads hang in a forked child. An empty cluster is harmless here.
-    with (
-        _libraries().limit(limits=1, user_api="openmp"),
-        catch_warnings(action="ignore", category=ConvergenceWarning),
-    ):
-        return KMeans(count, init=start, n_init=1, max_iter=ROUNDS).fit_predict(X)
+
+def _means(X: Floats, clusters: Offsets, otherwise: Floats) -> Floats:
+    """The mean of each cluster's rows, or its row of `otherwise` if it has none."""
+    sizes = np.bincount(clusters, minlength=len(otherwise))[:, None]
+    cells = clusters[:, None] * X.shape[1] + np.arange(X.shape[1])
+    sums = np.bincount(cells.ravel(), X.ravel(), otherwise.size).reshape(otherwise.shape)
+    return np.where(sizes > 0, sums / np.maximum(sizes, 1), otherwise)
+
+
+def _clusters(X: Floats, count: int, rng: np.random.Generator) -> Offsets:
+    """The cluster of each row, by a few rounds of k-means from a k-means++ start."""
+    pool, chosen = X[: 1000 + 3 * count], []
+    norms, distances = np.vecdot(pool, pool), np.ones(len(pool))
+    for draw in np.random.RandomState(rng.integers(2**31)).random(count):
+        chosen.append(pick := distances.cumsum()[:-1].searchsorted(draw * distances.sum()))
+        own = np.maximum(norms - 2 * (pool @ pool[pick]) + norms[pick], 0)
+        distances = np.minimum(distances, own) if len(chosen) > 1 else own
+    centres, enough = pool[chosen], 1e-4 * X.var(axis=0).mean()
+    for _ in range(ROUNDS):
+        centres, before = _means(X, nearest_centres(X, centres), centres), centres
+        if np.square(centres - before).sum() <= enough:
+            break
+    return nearest_centres(X, centres)
