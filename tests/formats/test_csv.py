@@ -425,6 +425,20 @@ def test_other_first_rows_are_not_taken_for_units(read, rows):
     assert len(read(f"u,v\n{rows}\n")) == rows.count("\n") + 1
 
 
+@pytest.mark.parametrize("word", ["#DIV/0!", "<0.01", "-", "\uff15"])
+@pytest.mark.parametrize("at", [0, 7, 29])
+def test_a_word_among_numbers_is_named_and_kept(read, word, at):
+    cells = [word if k == at else f"{k}.5" for k in range(30)]
+    text = "a,b\n" + "".join(f"{k % 3},{cell}\n" for k, cell in enumerate(cells))
+    with pytest.warns(UserWarning, match=f"row {at + 2}, column 'b': '{word}' is not a number"):
+        assert read(text)["b"].tolist() == cells
+    assert read(text, missing=word)["b"].isna().tolist() == [k == at for k in range(30)]
+
+
+def test_a_few_numbers_and_a_word_are_labels(read):
+    assert read("children\n" + "0\n1\n2\n3+\n" * 20)["children"].nunique() == 4
+
+
 def test_total_may_be_a_state(read):
     read("eclipse,n\npartial,1\npartial,4\ntotal,2\n", discrete(eclipse=["partial", "total"]))
     read("eclipse,n\ntotal,1\npartial,4\ntotal,2\n")

@@ -184,7 +184,8 @@ class DataFile:
         declared = [self.columns.get(n) for n, kind in kinds.items() if type(kind) is list]
         guessed = others is Kind.UNKNOWN and self._header is not False
         is_missing = self._missing.__contains__ if guessed else None
-        check_rows(self._sheet, declared, self._header is None, is_missing)
+        are_text = [column.dtype.kind == "O" for column in columns]
+        check_rows(self._sheet, declared, self._header is None, is_missing, are_text)
         rows = self._sheet.rows
         return frame_of(
             list(self.columns), columns, pd.Index(rows if numbered else range(len(rows)))

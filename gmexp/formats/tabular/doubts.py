@@ -1,4 +1,4 @@
-"""Warnings for rows that may not be what they are read as: headers, units and totals.
+"""Warnings for rows that may not be what they are read as: headers, units, errors and totals.
 
 Each such row could also be data, so none is dropped.
 """
@@ -6,7 +6,7 @@ Each such row could also be data, so none is dropped.
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import filterfalse
+from itertools import compress, filterfalse
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from .sheet import PREVIEW, Sheet
 
 _SUMMARY = re.compile(r"(?:(?:grand |sub-?)?totals?|sum|mean|average) ?:?")
 MOST_UNIT_ROWS = 3  # a logger may put a description and a method beside the units
+FEWEST_NUMBERS, MOST_WORDS = 12, 5  # distinct ones: "1", "2" and "3+" are ordinary labels
 _YEAR = re.compile(r"(?:1[89]|20)\d\d")
 
 
@@ -26,13 +27,16 @@ def check_rows(
     declared: list[Cells | None],
     doubt_header: bool,
     is_missing: Callable[[str], bool] | None,
+    are_text: list[bool],
 ) -> None:
     """`declared` has the columns whose states are declared, so that `total` may be one.
 
-    Units are sought if `is_missing` is given. A model's numeric columns refuse them anyway.
+    Words among numbers are sought, in the columns that `are_text`, if `is_missing` is given. A
+    model's numeric columns refuse them anyway.
     """
     if not len(sheet.rows):
         return
+    totals = _totals(sheet, set(map(id, declared)))
     if (row := _second_header(sheet)) is not None:
         warn(f"{sheet.path}, row {row} repeats the header, and is read as data", UserWarning)
     elif doubt_header and _header_is_data(sheet):
@@ -44,8 +48,18 @@ def check_rows(
         )
     elif is_missing and (found := _units(sheet, is_missing)):
         warn(f"{sheet.path}, row {found}; delete the row if it is not data", UserWarning)
-    if found := _totals(sheet, set(map(id, declared))):
-        warn(f"{sheet.path}, row {found}, and is read as data; delete it if it is not", UserWarning)
+    elif is_missing and not totals:
+        for heading, cells in compress(sheet.columns, are_text):
+            if (k := _stray_word(cells, is_missing)) is not None:
+                warn(
+                    f"{sheet.path}, row {sheet.rows[k]}, column {heading.strip()!r}: "
+                    f"{shown(cells.text(k))} is not a number, so the column's numbers are read as "
+                    "text (if it marks a missing value, use --missing)",
+                    UserWarning,
+                )
+    if totals:
+        advice = "and is read as data; delete it if it is not"
+        warn(f"{sheet.path}, row {totals}, {advice}", UserWarning)
 
 
 def _second_header(sheet: Sheet) -> int | None:
@@ -107,6 +121,14 @@ def _units(sheet: Sheet, is_missing: Callable[[str], bool]) -> str | None:
         f"{sheet.rows[0]} looks like units ({listing(units, 5)}), so the numbers "
         f"in {listing(headings, 5)} are read as text"
     )
+
+
+def _stray_word(cells: Cells, is_missing: Callable[[str], bool]) -> int | None:
+    """The first cell that is no number, if only a few texts among many numbers are none."""
+    if sum(map(is_number, cells.texts[: FEWEST_NUMBERS + MOST_WORDS])) < FEWEST_NUMBERS:
+        return None
+    words = [k for k, text in enumerate(cells.texts) if not (is_number(text) or is_missing(text))]
+    return int(np.argmax(cells.codes == words[0])) if 0 < len(words) <= MOST_WORDS else None
 
 
 def _totals(sheet: Sheet, declared: set[int]) -> str | None:
