@@ -7,6 +7,4 @@ import fuzz
 
 @pytest.mark.parametrize("suffix", fuzz.PARSERS)
 def test_a_mutated_file_is_read_or_refused(suffix):
-    outcomes = fuzz.fuzz(suffix, rounds=300)
-    assert outcomes["read"] > 0
-    assert outcomes["refused"] > 0
+    assert set(fuzz.fuzz(suffix, rounds=300)) == {"read", "refused"}

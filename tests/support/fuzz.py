@@ -9,6 +9,7 @@ import io
 import random
 import re
 import resource
+import shutil
 import sys
 import tempfile
 import warnings
@@ -17,6 +18,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from time import process_time
+from traceback import extract_tb
 
 import networkx as nx
 import numpy as np
@@ -113,7 +115,7 @@ def mutated(text, rng):
 
 
 def fuzz(suffix, rounds=sys.maxsize, seconds=np.inf, seed=0):
-    """How many files were read, and how many refused. One that fails is left on disk."""
+    """How many files had each outcome. The first file of each kind of failure is left on disk."""
     (read, allowed, seeds), rng, outcomes = PARSERS[suffix], random.Random(seed), Counter()
     path, end = Path(tempfile.mkdtemp(), f"mutant{suffix}"), process_time() + seconds
     while outcomes.total() < rounds and (start := process_time()) < end:
@@ -123,14 +125,17 @@ def fuzz(suffix, rounds=sys.maxsize, seconds=np.inf, seed=0):
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             try:
                 read(path)
-                outcomes["read"] += 1
+                outcome = "read"
             except allowed:
-                outcomes["refused"] += 1
+                outcome = "refused"
             except Exception as error:
-                raise AssertionError(f"{path} gives {error!r}") from error
-        assert process_time() - start < SLOWEST, f"{path} is slow"
-    path.unlink()
-    path.parent.rmdir()
+                calls = extract_tb(error.__traceback__)
+                outcome = f"{type(error).__name__} by {' > '.join(at.name for at in calls[-4:])}"
+        outcome = outcome if process_time() - start < SLOWEST else "slow"
+        if outcome not in ("read", "refused", *outcomes):
+            print(shutil.copy(path, tempfile.mkdtemp()), outcome, flush=True)
+        outcomes[outcome] += 1
+    shutil.rmtree(path.parent)
     return outcomes
 
 
