@@ -49,7 +49,10 @@ def check_draws(n: Any, width: float) -> int:
 def check_positive(owner: object, name: str, most_axes: int = 0) -> None:
     """Raise ModelError unless `owner.name` is a positive number, or a list if that is allowed."""
     value = getattr(owner, name)
-    numbers = np.asarray(value)
+    try:
+        numbers = np.asarray(value)
+    except ValueError:  # lists of different lengths
+        numbers = np.empty(0)
     shaped = numbers.dtype.kind in "iuf" and numbers.size and numbers.ndim <= most_axes
     if not (shaped and ((numbers > 0) & (numbers < np.inf)).all()):
         wanted = "a positive number" + (", or a list of them" if most_axes else "")

@@ -104,7 +104,7 @@ class Matern(_Radial):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if np.ndim(self.nu) or self.nu not in ORDERS:
+        if np.iterable(self.nu) or self.nu not in ORDERS:
             raise ModelError(f"Matern's nu is {self.nu!r}; it must be 0.5, 1.5, 2.5 or inf")
 
     @property

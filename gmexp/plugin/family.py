@@ -100,8 +100,9 @@ class Family:
         if is_template(graph):
             return ChainModel(self, graph)
         if isinstance(graph.graph.get(UNROLLED), nx.Graph):
-            family = self.regressions() if self.regressions else self
-            return compile_model(Unrolled(family), graph)
+            unrolled = Unrolled(self.regressions() if self.regressions else self)
+            unrolled.check(graph)
+            return compile_model(unrolled, graph)
         self.check(graph)
         return compile_model(self, graph)
 

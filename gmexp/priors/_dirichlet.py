@@ -41,7 +41,7 @@ class Dirichlet(Prior):
     def __post_init__(self) -> None:
         if has_labels(self.alpha):
             object.__setattr__(self, "_axes", axes_of(self.alpha))
-        elif np.shape(self.alpha) != tuple(len(labels) for _, labels in self._axes):
+        elif self._axes and np.shape(self.alpha) != tuple(len(labels) for _, labels in self._axes):
             object.__setattr__(self, "_axes", ())  # `dataclasses.replace` gave another table
         self._keep("alpha", 64)
         if self.ess is not None:

@@ -75,7 +75,7 @@ def read(content: bytes, encoding: str | None = None) -> Specification:
         raise Fault("fit", f"a {name} model takes its options at the top of the file")
     if "prior" in fit:
         fit["prior"] = prior(fit["prior"], "fit.prior", graph)
-    lags: dict[Any, Any] = {node: lag for node in graph if (lag := read_lag(node)) != node}
+    lags: dict[Any, Any] = {node: lag for node in graph if (lag := read_lag(node)) is not node}
     if is_template(graph):
         graph = renamed(graph, lags)
         if isinstance(fit.get("prior"), dict):

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import networkx as nx
 import scipy.sparse
 
+from gmexp._base.errors import ModelError
 from gmexp._base.types import Label, Scope
 from gmexp.models.protocol import ModelFamily
 from gmexp.structure.factors import Block, Factor, with_fixed
@@ -47,6 +49,12 @@ class Unrolled(Delegate):
     """The template's factors at each step. Those of the lags alone come once, at the start."""
 
     regressions = None
+
+    def check(self, graph: nx.Graph) -> None:
+        for node in graph:
+            is_pair = isinstance(node, tuple) and len(node) == 2 and isinstance(node[1], Integral)
+            if not is_pair or node[1] >= len(graph):
+                raise ModelError(f"an unrolled chain has no place for the node {node!r}")
 
     def factors(self, graph: nx.Graph, states: Mapping[Label, list[Label]]) -> list[Factor]:
         template = graph.graph[UNROLLED]

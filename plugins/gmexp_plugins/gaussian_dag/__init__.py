@@ -25,6 +25,9 @@ class _Regressions(MixedDAG):
     def factors(self, graph: nx.DiGraph, states: Mapping[Any, Any]) -> list[Factor]:
         return super().factors(graph, {})
 
+    def _declared(self, graph: nx.DiGraph) -> dict[Any, Any]:
+        return {}
+
 
 class GaussianDAG(Family):
     """A Gaussian Bayesian network: each node is a linear function of its parents, plus noise."""

@@ -118,7 +118,7 @@ class GPRegressor(SeveralOutputs):
         if noise is not None and not (isinstance(noise, Real) and 0 <= float(noise) < np.inf):
             raise ModelError(
                 f"noise is {noise!r:.60}; it must be None, or a variance of zero or more"
-                + "; for one a row, give them as alpha, with noise=0" * bool(np.ndim(noise))
+                + "; for one a row, give them as alpha, with noise=0" * np.iterable(noise)
             )
         if noise is None and self._alpha is not None and not self.optimize:
             noise = 0

@@ -59,9 +59,9 @@ class MixedDAG(DiscreteDAG):
         for node, attributes in graph.nodes.items():
             given = [attributes.get(name) for name in ("intercept", "variance")]
             given += [edge.get("weight") for edge in graph.pred[node].values()]
-            has_axes = any(np.ndim(value) > 1 for value in given)
             labels = [u for u in graph.pred[node] if graph.nodes[u].get("states") is not None]
-            if has_axes and len(labels) > 1 and attributes.get("parents") is None:
+            is_unordered = len(labels) > 1 and attributes.get("parents") is None
+            if is_unordered and any(np.array(value, object).ndim > 1 for value in given):
                 raise ModelError(
                     f"{node!r} needs `parents`, a list that orders its parameters' axes"
                 )
@@ -71,7 +71,7 @@ class MixedDAG(DiscreteDAG):
         model = super().build(graph)
         # While any node lacks states, compiling takes an error in `factors` for a need of them,
         # and every node for a label. So a faulty regression is reported here.
-        states = _declared(graph)
+        states = self._declared(graph)
         checked = (v for v in graph if "parents" in graph.nodes[v])  # none, in an unrolled chain
         for own in (Node(node, graph, states) for node in checked):
             if not own.is_table and all(len(axis) for axis in own.axes):
@@ -89,16 +89,15 @@ class MixedDAG(DiscreteDAG):
         return classifier
 
     def write(self, graph: nx.DiGraph, weights: dict[Any, Any]) -> None:
-        states, left = _declared(graph), dict(weights)
+        states, left = self._declared(graph), dict(weights)
         for own in (Node(node, graph, states) for node in graph):
             if not own.is_table and own.name in left:
                 own.write(left)
         super().write(graph, left)
 
-
-def _declared(graph: nx.DiGraph) -> States:
-    """The states on the graph; none for a node whose `bins` have yet to name them."""
-    found: dict[Any, list[Any]] = {
-        v: [] for v, bins in graph.nodes(data="bins") if bins is not None
-    }
-    return found | {v: list(own) for v, own in graph.nodes(data="states") if own is not None}
+    def _declared(self, graph: nx.DiGraph) -> States:
+        """The states on the graph; none for a node whose `bins` have yet to name them."""
+        found: dict[Any, list[Any]] = {
+            v: [] for v, bins in graph.nodes(data="bins") if bins is not None
+        }
+        return found | {v: list(own) for v, own in graph.nodes(data="states") if own is not None}
