@@ -98,9 +98,9 @@ def numpy_bp_on_cycles(unary, pairwise, onward, n_sweeps):
 
     for _ in range(n_sweeps):
         belief = fields * from_next[0] * from_next[1] * from_last[0] * from_last[1]
-        for c, table in enumerate(weights):
-            ahead = send(belief / from_next[c], table)
-            from_next[c] = send((belief / from_last[c]).take(onward[c], 0), table.mT)
+        for c, weight in enumerate(weights):
+            ahead = send(belief / from_next[c], weight)
+            from_next[c] = send((belief / from_last[c]).take(onward[c], 0), weight.mT)
             ahead.take(back[c], 0, from_last[c], "clip")
     belief = fields * from_next.prod(axis=0) * from_last.prod(axis=0)
     return belief / belief.sum(axis=1, keepdims=True)

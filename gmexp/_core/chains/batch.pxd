@@ -1,4 +1,3 @@
-from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY
 from libc.stdint cimport int32_t, int64_t
 
@@ -46,13 +45,3 @@ cdef inline inline_void add_unary(
 cdef inline const double* table_into(const Chain* chain, Py_ssize_t t) noexcept nogil:
     """The scores of the edge from token t - 1 to token t."""
     return chain.tables + (t - 1) * chain.stride
-
-
-cdef inline int heed_signals(Py_ssize_t* work, Py_ssize_t more) except -1 nogil:
-    """Count operations, and check for Ctrl-C a few times a second."""
-    work[0] += more
-    if work[0] > 1 << 27:
-        work[0] = 0
-        with gil:
-            PyErr_CheckSignals()
-    return 0

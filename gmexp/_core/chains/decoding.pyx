@@ -5,8 +5,9 @@ from libc.stdint cimport int32_t, uint64_t
 
 import numpy as np
 
-from .batch cimport Batch, Chain, add_unary, heed_signals, table_into
+from .batch cimport Batch, Chain, add_unary, table_into
 from gmexp._core.rows cimport exponentiate, fill, max_plus, peak, total
+from gmexp._core.signals cimport heed_signals
 from gmexp._core.simd cimport inline_void, larger, simd_void, uniform
 
 cdef enum:

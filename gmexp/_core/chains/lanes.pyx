@@ -15,8 +15,9 @@ from libc.string cimport memcpy
 
 import numpy as np
 
-from .batch cimport Batch, Chain, heed_signals
+from .batch cimport Batch, Chain
 from gmexp._core.rows cimport add_scaled, exponentiate, fill, peak, total
+from gmexp._core.signals cimport heed_signals
 from gmexp._core.simd cimport fast_exp, inline_void
 from gmexp._core.vectors cimport across, duo, octet, prefetch, quad, vector
 
@@ -401,7 +402,8 @@ cdef class Workspace:
                     group.first_shifts[k] + group.shifts[k] + M_LN2 * group.powers[k]
                     + log(masses[k]) + self.table_shift * (group.chains[k].length - 1)
                 )
-        return heed_signals(&self.work, group.chains[0].length * group.states * 256)
+        heed_signals(&self.work, group.chains[0].length * group.states * 256)
+        return 0
 
     cdef int cut(self, const Chain* chain, Py_ssize_t block, Py_ssize_t blocks) except -1 nogil:
         """Gather piece `k * blocks + block` into lane k, which thus reads memory in order."""
@@ -420,7 +422,8 @@ cdef class Workspace:
             if chain.labels != NULL:
                 piece.labels += start
         run(&self.group, GATHER)
-        return heed_signals(&self.work, size * 1024)
+        heed_signals(&self.work, size * 1024)
+        return 0
 
     cdef double bridge(self, const Chain* chain, Py_ssize_t blocks) except? 0 nogil:
         """Find the normalised messages at the cuts, and return the log-partition."""

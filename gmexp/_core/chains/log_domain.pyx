@@ -8,8 +8,9 @@ from libc.string cimport memcpy
 
 import numpy as np
 
-from .batch cimport Batch, Chain, add_unary, heed_signals, table_into
+from .batch cimport Batch, Chain, add_unary, table_into
 from gmexp._core.rows cimport add_scaled, exponentiate, fill, max_plus, peak, total
+from gmexp._core.signals cimport heed_signals
 from gmexp._core.simd cimport inline_void, simd_void, target
 
 

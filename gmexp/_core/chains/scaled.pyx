@@ -18,9 +18,10 @@ from libc.string cimport memcpy
 import numpy as np
 
 from . import lanes
-from .batch cimport Batch, Chain, add_unary, heed_signals, table_into
+from .batch cimport Batch, Chain, add_unary, table_into
 from gmexp._core.gaussian.tiles cimport combine, multiply as multiply_transposed
 from gmexp._core.rows cimport add_product, add_scaled, exponentiate, fill, peak, total
+from gmexp._core.signals cimport heed_signals
 from gmexp._core.simd cimport fast_log, inline_double, inline_void, simd_void, target
 from gmexp._core.vectors cimport across, duo, has_octets, has_quads, lane, octet, quad, vector
 
