@@ -202,9 +202,15 @@ class ConditionalField(Estimator):
     @property
     def kernel_(self) -> Kernel | None:
         """The kernel on a token's features that the fit used: for a name, the scaled one."""
+        if "kernel_" in vars(self):
+            return vars(self)["kernel_"]
         self.check_fitted()
         given = self.kernel if isinstance(self.kernel, Kernel) else None
         return self._fitted.blocks.nodes.kernel or given
+
+    @kernel_.setter
+    def kernel_(self, kernel: Any) -> None:
+        self.__dict__["kernel_"] = kernel  # an older subclass may keep one of its own
 
     @property
     def state_features_(self) -> Weights:

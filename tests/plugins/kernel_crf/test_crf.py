@@ -351,3 +351,13 @@ def test_a_version_1_file_still_answers():
     assert model.predict(WORDS) == TAGS
     loss = -model.set_params(allowed=None).log_prob(WORDS, TAGS).sum()
     assert_allclose(loss + 0.1 * weights @ weights, model.objective_, rtol=1e-12)
+
+
+def test_an_older_subclass_may_set_its_own_kernel_attribute():
+    class Own(ChainCRF):
+        def fit(self, X, y=None):
+            self.kernel_ = "own"
+            return super().fit(X, y)
+
+    model = Own().fit([[{"w": "a"}, {"w": "b"}]], [["A", "B"]])
+    assert model.kernel_ == "own"
