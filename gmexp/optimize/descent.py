@@ -50,7 +50,8 @@ class LBFGS:
     ) -> None:
         self.pairs: deque[tuple[Floats, Floats, float]] = deque(maxlen=memory)
         self.scales = scales
-        self.dtype, self.axpy = (np.float32, saxpy) if single else (np.float64, daxpy)
+        self.dtype: Any = np.float32 if single else np.float64
+        self.axpy = saxpy if single else daxpy
 
     def propose(self, point: Floats, gradient: Floats) -> Floats:
         step, parts = np.negative(gradient, dtype=self.dtype), []
