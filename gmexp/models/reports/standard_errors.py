@@ -22,7 +22,7 @@ from gmexp.models.rowwise import RowModel
 
 from .cpds import by_rows, centred
 
-WITH_GAPS = "The data had missing values, which these errors count as seen, so they are too small."
+WITH_GAPS = "These errors count hidden nodes and missing values as seen, so they are too small."
 SAMPLED = "The errors of weights with no closed form are estimated from a sample of the rows."
 
 
