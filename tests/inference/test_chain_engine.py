@@ -263,3 +263,24 @@ def test_every_width_of_row_matches_plain_products(states):
         found = Chains(unary, pairwise, labels=[-1, label, -1]).expectations()
         assert_allclose(found.unary, [p.sum((1, 2)), p.sum((0, 2)), p.sum((0, 1))], atol=1e-13)
         assert_allclose(found.pairwise, p.sum(0) + p.sum(2), atol=1e-13)
+
+
+@pytest.mark.parametrize(("states", "count"), [(2, 1), (2, 8), (7, 1), (17, 1)])
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_state_that_underflows_at_both_ends_and_wins_between(states, count, shared):
+    unary, stay = np.zeros((90, states)), np.where(np.eye(states), 0, -np.inf)
+    unary[:20, 1:] = unary[-20:, 1:] = unary[20:-20, 0] = -40
+    for repeats in 1, 10:  # long enough to be cut into pieces
+        scores = np.tile(unary.repeat(repeats, axis=0) / repeats, (count, 1))
+        tables = stay if shared else np.tile(stay, (len(scores) - count, 1, 1))
+        chains = Chains(scores, tables, [90 * repeats] * count)
+        assert_allclose(chains.log_partition(), logsumexp(unary.sum(0)), rtol=1e-12)
+        assert_allclose(chains.expectations().unary - softmax(unary.sum(0)), 0, atol=1e-10)
+
+
+@pytest.mark.parametrize("depth", [735, 740, 744])
+def test_a_piece_whose_only_possible_state_is_subnormal(depth):
+    unary = np.zeros((961, 2))
+    unary[361:481, 0], unary[[0, -1], 1] = -depth / 120, -np.inf
+    chains = Chains(unary, np.where(np.eye(2), 0, -np.inf))
+    assert_allclose(chains.log_partition(), -depth, rtol=1e-12)

@@ -32,6 +32,7 @@ cdef extern from "chains/lanes.h" nogil:
 
 cdef double CEILING = 1e200
 cdef double MILD = 1e-100
+cdef double FAINT = 1e-130
 cdef Py_ssize_t MOST_STATES = 32
 cdef Py_ssize_t MOST_CUT = 4  # states, since transfer matrices cost a pass for each
 cdef Py_ssize_t PIECE = 120  # edges
@@ -50,6 +51,8 @@ cdef struct Group:
     double first_shifts[8]
     double powers[8]  # of two, taken from its forward messages
     double worth  # the sum of all the backward messages
+    double faintest  # the least alpha + beta, if the table is harsh
+    bint harsh  # whether a transition is below MILD
     double* table
     double* transposed
     double* evidence  # the backward pass multiplies beta in
@@ -188,6 +191,7 @@ cdef inline inline_void backward(Group* group, vector* beta, Py_ssize_t states) 
     cdef vector* alpha
     cdef vector* product = beta + states
     cdef vector worth = (<vector*>ZEROS)[0], scale = worth, mass
+    cdef vector zero = worth, faintest = zero + INFINITY, least
     fill(<double*>beta, 0, states * lanes)
     for t in range(group.chains[0].length - 1, -1, -1):
         while live < lanes and group.chains[live].length > t:
@@ -199,6 +203,11 @@ cdef inline inline_void backward(Group* group, vector* beta, Py_ssize_t states) 
         inverse_power(scale, mass)
         add_up(&mass, beta, states)
         worth = worth + mass * scale
+        if group.harsh:
+            least = faintest
+            for j in range(states):
+                if_less(least, alpha[j] + beta[j], least, alpha[j] + beta[j], least)
+            if_less(faintest, zero, mass, least, faintest)
         for j in range(states):
             product[j], row[j] = beta[j] * alpha[j], row[j] * scale * beta[j]
         if t:
@@ -207,7 +216,9 @@ cdef inline inline_void backward(Group* group, vector* beta, Py_ssize_t states) 
             out = marginals + (group.chains[k].first + t) * states
             for j in range(states):
                 out[j] = (<double*>product)[j * lanes + k]
-    group.worth = across(&worth)
+    group.worth += across(&worth)
+    for k in range(lanes):
+        group.faintest = min(group.faintest, (<double*>&faintest)[k])
 
 
 cdef inline inline_void add_pairs(
@@ -335,7 +346,7 @@ cdef class Workspace:
         for i in range(square):
             group.table[i] = scores[i] - self.table_shift
             group.transposed[i % states * states + i // states] = group.table[i]
-            self.goes_back |= group.table[i] < log(MILD)
+            group.harsh |= group.table[i] < log(MILD)
         exponentiate(group.table, 2 * square)
         fill(group.pairs, 0, states * size)
         if batch.rows is not None and batch.labels is None:
@@ -380,9 +391,10 @@ cdef class Workspace:
 
     cdef bint run_back(self) noexcept nogil:
         run(&self.group, BACKWARD)
-        if self.group.worth < CEILING and self.edges != NULL:
+        cdef bint sound = self.group.worth < min(CEILING, self.group.faintest / FAINT)
+        if sound and self.edges != NULL:
             run(&self.group, PAIRS)
-        return self.group.worth < CEILING
+        return sound
 
     cdef int whole(self, const int64_t* chosen, Py_ssize_t count, double* found) except -1 nogil:
         """Run the chains that are in the group. They are number `chosen` in the batch."""
@@ -430,7 +442,7 @@ cdef class Workspace:
         cdef Group* group = &self.group
         cdef Py_ssize_t block, p, i, j, k, states = group.states, lanes = group.lanes
         cdef Py_ssize_t pieces = blocks * lanes
-        cdef double top, found = self.table_shift * (chain.length - 1)
+        cdef double top, mass, found = self.table_shift * (chain.length - 1)
         cdef double* weights
         cdef double* row
         for block in range(blocks):
@@ -458,7 +470,10 @@ cdef class Workspace:
                 for j in range(states):
                     self.transfers[(p * states + i) * states + j] *= weights[i]
                 add_scaled(row, row[i - states], self.transfers + (p * states + i) * states, states)
-            found += M_LN2 * top + log(normalise(row, states))
+            mass = normalise(row, states)
+            if not mass > 1 / CEILING:  # underflow may have taken digits from it
+                return -INFINITY
+            found += M_LN2 * top + log(mass)
         fill(self.betas + pieces * states, 1, states)
         for p in range(pieces - 1, -1, -1):
             row = self.betas + p * states
@@ -514,7 +529,7 @@ def smooth(
     cdef int64_t[::1] order = _longest_first(batch, longest + 1)
     space.group.marginals = NULL if marginals is None else &marginals[0, 0]
     space.edges = NULL if pairs is None else &pairs[0, 0, 0]
-    space.goes_back |= marginals is not None
+    space.goes_back = space.group.harsh or marginals is not None
     with nogil:
         while b < batch.size:
             count = tokens = 0
@@ -525,7 +540,7 @@ def smooth(
                     chain.length = 0
                 chains[k] = chain
                 count, tokens = count + (chains[k].length > 0), tokens + chains[k].length
-            chain = chains[0]
+            chain, space.group.worth, space.group.faintest = chains[0], 0, INFINITY
             if chain.length <= longest and 2 * tokens > lanes * chain.length:
                 space.whole(&order[b], count, &log_partitions[0])
                 b += count

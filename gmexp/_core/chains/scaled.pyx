@@ -2,8 +2,9 @@
 
 Underflow takes at most 1e-278 from an entry of a forward message, and the backward message says
 what that entry was worth. So the answer is right to rounding if backward messages stay below
-`CEILING`; or, with no backward pass, if no transition is below `MILD`, since every state is then
-fed afresh at each step. A chain that meets neither test gets NaN, and is left for `log_domain`.
+`CEILING`, and no state is faint in both messages at once: a path that both passes have lost may be
+the best. It is right too, with no backward pass, if no transition is below `MILD`, as every state
+is then fed afresh at each step. A chain that meets neither test gets NaN, and goes to `log_domain`.
 Chains go first to `lanes`, and those that it leaves run here, one at a time.
 
 A long chain is taken in tiles that stay in cache. The forward pass keeps one message for each
@@ -32,6 +33,7 @@ cdef extern from "chains/lanes.h" nogil:
 
 cdef double CEILING = 1e200
 cdef double MILD = 1e-100
+cdef double FAINT = 1e-130  # of the backward messages' sum
 cdef double DRIFT = 1e30  # how far from 1 a message's sum may go before it is rescaled
 cdef Py_ssize_t TILE = 1 << 15  # doubles
 
@@ -52,6 +54,7 @@ cdef struct Sweep:
     double* tile_pairs
     double* checkpoints
     double table_shift, log_partition
+    double worth, faintest  # the sum of all the backward messages, and the least alpha + beta
     bint mild, sound, octets
 
 
@@ -200,6 +203,16 @@ cdef inline inline_void forward_in_register(
     sweep.log_partition += gained
 
 
+cdef inline inline_void watch(
+    Sweep* sweep, const double* alpha, const double* beta, Py_ssize_t states, double scale
+) noexcept nogil:
+    cdef Py_ssize_t j
+    cdef double faintest = INFINITY, worth = 0
+    for j in range(states):
+        faintest, worth = min(faintest, alpha[j] + beta[j]), worth + beta[j]
+    sweep.faintest, sweep.worth = min(sweep.faintest, faintest), sweep.worth + worth * scale
+
+
 cdef inline inline_void backward_in_register(
     Sweep* sweep, vector* evidence, Py_ssize_t count, Py_ssize_t states, target marginals
 ) noexcept nogil:
@@ -211,6 +224,9 @@ cdef inline inline_void backward_in_register(
             product = (<vector*>own.alpha)[t + 1] * beta
             for j in range(states):
                 marginals[t * states + j] = lane(product, j)
+        if not own.mild:
+            (<vector*>own.beta)[0] = beta
+            watch(sweep, own.alpha + (t + 1) * width, own.beta, states, own.scales[t])
         if own.scales[t] != 1:
             beta = own.scales[t] * beta
         if not across(&beta) < CEILING:
@@ -288,6 +304,8 @@ cdef inline inline_void backward_steps(
         if marginals != NULL:
             for j in range(states):
                 marginals[(start + t) * states + j] = before[width + j] * beta[j]
+        if not sweep.mild:
+            watch(sweep, before + width, beta, states, sweep.scales[t])
         if sweep.scales[t] != 1:
             rescale(beta, sweep.scales[t], width)
         if not total(beta, width) < CEILING:
@@ -442,6 +460,7 @@ cdef class Workspace:
         cdef Py_ssize_t i, j, count, width = sweep.width, states = chain.states
         cdef Py_ssize_t start = (chain.length - 1) // sweep.tile * sweep.tile
         fill(sweep.pairs, 0, states * width)
+        sweep.worth, sweep.faintest = 0, INFINITY
         while start >= 0 and sweep.sound:
             count = min(sweep.tile, chain.length - start)
             if start + count < chain.length:
@@ -452,6 +471,7 @@ cdef class Workspace:
                 add_pairs(sweep, count, states)
             heed_signals(&self.work, count * states * width)
             start -= sweep.tile
+        sweep.sound &= sweep.faintest > FAINT * sweep.worth
         if sweep.sound and edges != NULL and not chain.stride:
             for i in range(states):
                 for j in range(states):
