@@ -70,7 +70,8 @@ class LBFGS:
     def learn(self, step: Floats, change: Floats) -> None:
         step, change = np.asarray(step, self.dtype), np.asarray(change, self.dtype)
         curvature = _inner(step, change)
-        if curvature > 1e-300 and _inner(change, change) > 1e-300:
+        least = 1e-30 if self.dtype is np.float32 else 1e-300
+        if curvature > least and _inner(change, change) > least:
             self.pairs.append((step, change, curvature))
 
     def forget(self) -> bool:

@@ -71,3 +71,11 @@ def test_a_wrong_gradient_is_not_convergence():
     _, report = minimize(lambda x: (x @ x, -2 * x), np.ones(3), tol=1e-6, max_iter=50)
     assert not report.converged
     assert "line search" in report.reason
+
+
+def test_single_precision_survives_a_gradient_whose_square_underflows():
+    def decay(x):
+        return np.exp(-x).sum(), -np.exp(-x)
+
+    steps = LBFGS(20, np.full(5, 2e-3), single=True)
+    assert minimize(decay, np.arange(5.0), steps, tol=0, max_iter=150)[1].objective < 1e-14
