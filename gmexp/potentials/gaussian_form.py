@@ -171,8 +171,12 @@ class GaussianForm(NamedWeights):
 
     def _reserved(self, blocks: list[Block], shapes: list[Shape]) -> Any:
         """Where each block's weights start."""
-        if len(blocks) > FEW_BLOCKS and self.reserve_all(blocks, shapes, -LARGEST_LOG):
-            return starts_of(list(map(prod, shapes)))[:-1]
+        if len(blocks) > FEW_BLOCKS:
+            given: list[Any] = [*(block.weights for block in blocks), *self._given.values()]
+            cells = chain.from_iterable([own for own in given if type(own) in (list, tuple)])
+            is_plain = np.bool_ not in set(map(type, cells))  # an array would hide it as a number
+            if is_plain and self.reserve_all(blocks, shapes, -LARGEST_LOG):
+                return starts_of(list(map(prod, shapes)))[:-1]
         starts = []
         for block, shape in zip(blocks, shapes, strict=True):
             starts.append(self.reserve(block, shape).span.start)

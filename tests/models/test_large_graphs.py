@@ -11,6 +11,7 @@ import pytest
 
 import gmexp
 from gmexp.models.joint import PACKED_FROM
+from gmexp.plugin import Block, Factor, Family, Features
 from gmexp.structure.graphs import PackedGraph, copy_graph
 
 STATES = ["low", "middle", "high"]
@@ -144,3 +145,17 @@ def test_narrow_floats_compile_without_a_warning():
     graph = nx.Graph()
     graph.add_node("x", h=np.float32(3), precision=np.float16(2))
     assert gmexp.compile(graph, "gaussian_mrf").infer().marginal("x").mean() == pytest.approx(1.5)
+
+
+@pytest.mark.parametrize("n", [2, 20])
+def test_a_numpy_boolean_is_no_weight_however_many_the_blocks(n):
+    class Independent(Family):
+        real = True
+
+        def factors(self, graph, states):
+            both = Features({(0,): [1, 0], (0, 0): [0, 1]})
+            blocks = [Block(v, [(v, v)], Features(1.0), -0.5) for v in range(1, n)]
+            return [Factor(list(graph), [Block(0, [(0,), (0, 0)], both, [np.True_, -1]), *blocks])]
+
+    with pytest.raises(gmexp.ModelError, match="must be a finite number"):
+        Independent().build(nx.Graph({v: [] for v in range(n)}, family="independent"))
