@@ -27,6 +27,12 @@ def test_a_faulty_edge_is_named(tmp_path, edge, message):
         gmexp.load(path)
 
 
+def test_an_empty_list_is_no_lag(tmp_path):
+    text = 'family = "gaussian_dag"\nrepeat = "step"\nedges = [["a[-1]", "a"], ["a", []]]'
+    (path := tmp_path / "a.toml").write_text(text)
+    assert gmexp.load(path).variables == ["a", ()]
+
+
 @pytest.mark.parametrize("make", [kernels.RBF, priors.Dirichlet, lambda x: kernels.Matern(nu=x)])
 def test_lists_of_different_lengths_are_refused(make):
     with pytest.raises(gmexp.ModelError):

@@ -147,7 +147,7 @@ def _graph(document: dict[str, Any], family: Any, keys: Keys | None) -> nx.Graph
         warn(f"no edge has the node {node!r}; did you mean {meant!r}?", UserWarning)
     labelled = {node for node, given in nodes.items() if given.keys() & {"states", "bins"}}
     if document.get("repeat") == STEP:  # a lag has its node's states
-        labelled |= {u for u in graph if type(lag := read_lag(u)) is tuple and lag[0] in labelled}
+        labelled |= {u for u in graph if (lag := read_lag(u)) is not u and lag[0] in labelled}
     for node, given in nodes.items():
         inputs = given.get("parents", list(graph.pred[node]) if directed else [])
         if directed and set(inputs) != set(graph.pred[node]):
